@@ -1,0 +1,1 @@
+"""Batch forecasting studies for therapeutic drug monitoring."""

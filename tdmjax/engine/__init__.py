@@ -1,0 +1,1 @@
+"""From a cohort to batches of cases, and through compiled methods."""

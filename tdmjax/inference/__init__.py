@@ -1,0 +1,1 @@
+"""Estimating one patient's random effects."""

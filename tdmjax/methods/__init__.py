@@ -1,0 +1,1 @@
+"""Forecasting methods, one to a file."""

@@ -1,0 +1,1 @@
+"""Population models: the file, its formulas and the library."""

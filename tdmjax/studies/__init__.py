@@ -1,0 +1,1 @@
+"""Running a study: settings, shards and result files."""
