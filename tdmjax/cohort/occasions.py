@@ -1,0 +1,68 @@
+"""Grouping a course's levels into occasions."""
+
+import numpy as np
+
+from tdmjax.cohort.cohort import Cohort
+from tdmjax.cohort.runs import latest, run_starts
+
+NO_OCCASION = -1
+# Differences of decimal times carry rounding error: 16.1 - 4.1 is more than 12.
+ROUNDING_HOURS = 1e-9
+
+
+def number_occasions(cohort: Cohort, occasion_hours: float) -> np.ndarray:
+    """The occasion of each level (evid 0), in the order of `cohort.events`.
+
+    It is the OCC given, which reading has checked. Otherwise occasions count from 1, and a level
+    starts a new one if it is more than `occasion_hours` after the current one's first, or if
+    time has restarted. With 0 hours each level is its own. A level before any dose has
+    `NO_OCCASION`, which no given OCC can equal.
+    """
+    events = cohort.events
+    levels = np.flatnonzero(events["evid"].to_numpy() == 0)
+    dosed = ~before_any_dose(cohort)
+    course, time, clock, given = (
+        events[name].to_numpy()[levels[dosed]] for name in ("course", "time", "clock", "occ")
+    )
+    first = run_starts(course)
+    opens = np.cumsum(_opens_occasion(first, clock, clock - time, occasion_hours))
+    occasions = np.full(len(levels), NO_OCCASION)
+    occasions[dosed] = np.where(np.isnan(given), opens - opens[latest(first)] + 1, given)
+    return occasions
+
+
+def before_any_dose(cohort: Cohort) -> np.ndarray:
+    """For each level, whether no drug has gone in since its course began or was last reset.
+
+    That includes a level at the very instant at which the first infusion starts.
+    """
+    course, evid, clock, rate, dur, ss = (
+        cohort.events[name].to_numpy() for name in ("course", "evid", "clock", "rate", "dur", "ss")
+    )
+    levels = np.flatnonzero(evid == 0)
+    doses = np.flatnonzero((evid == 1) | (evid == 4))
+    if not len(doses):
+        return np.ones(len(levels), bool)
+    empties = np.flatnonzero(run_starts(course) | (evid >= 3))
+    first_dose = np.append(doses, len(evid))[np.searchsorted(doses, empties)]
+    first = first_dose[np.searchsorted(empties, levels, side="right") - 1]
+    dose = np.minimum(first, doses[-1])
+    starting = (clock[levels] == clock[dose]) & (rate[dose] + dur[dose] > 0) & (ss[dose] == 0)
+    return (first > levels) | (starting & (first == levels - 1))
+
+
+def _opens_occasion(
+    first: np.ndarray, clock: np.ndarray, origin: np.ndarray, hours: float
+) -> np.ndarray:
+    """Which levels open an occasion. All courses step through their levels together."""
+    if hours == 0:
+        return np.ones(len(clock), bool)
+    opens = first | (np.diff(origin, prepend=0) > 1e3 * ROUNDING_HOURS)
+    continues = np.append(~opens, False)
+    level = np.flatnonzero(opens)
+    opened = clock[level]
+    while (going := continues[level + 1]).any():
+        level, opened = level[going] + 1, opened[going]
+        opens[level] = clock[level] - opened > hours + ROUNDING_HOURS
+        opened = np.where(opens[level], clock[level], opened)
+    return opens
