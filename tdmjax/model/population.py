@@ -18,6 +18,7 @@ _REMEDIES = {
     "FEMALE": "Add SEX as M or F, or FEMALE as 0 or 1",
     "SEX": "Formulas see sex as FEMALE, 0 or 1. Use that in the model",
     "HD": "Add it as 1 on haemodialysis and 0 otherwise",
+    "CRCL": "Add the measured creatinine clearance, in the unit that the model file states",
     "PMA": "Add it in weeks: gestational plus postnatal age, or past infancy 40 + 52.18 AGE",
 }
 

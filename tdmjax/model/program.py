@@ -5,7 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-_ARITHMETIC = {
+import numpy as np
+
+
+def _convert(covariate: np.ndarray, factor: float) -> np.ndarray:
+    """Divide, so that 28 days stored in years are 28 again, to the last bit, in `AGE >= 28`."""
+    value = covariate / factor
+    rounded = np.round(value, 6)
+    return np.where(abs(rounded - value) < 1e-15 * abs(value), rounded, value)
+
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "convert": _convert,
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,

@@ -44,6 +44,9 @@ class ModelFile(_Table):
     error: ErrorTable
 
 
+_TABLES: dict[str, type[_Table]] = {"covariates": CovariateTable, "error": ErrorTable}
+
+
 def read_tables(text: str, source: str) -> ModelFile:
     """The tables of a model file, or an InputError with every key that is wrong."""
     try:
@@ -62,9 +65,7 @@ def _explain(found: Any) -> str:
     place = f"[{first}] {'.'.join(rest)}" if rest else first
     match found["type"]:
         case "extra_forbidden":
-            table = (
-                {"covariates": CovariateTable, "error": ErrorTable}[first] if rest else ModelFile
-            )
+            table = _TABLES[first] if rest else ModelFile
             return f"{place}: unknown key. {suggestion(found['loc'][-1], table.model_fields)}"
         case "missing":
             return f"{place}: missing. A model needs name, [parameters], [variances] and [error]."

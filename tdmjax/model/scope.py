@@ -53,7 +53,7 @@ class Scope:
             return self.defined[name]
         self._check_is_column(name)
         column = name.upper()
-        return self._in_declared_unit(column, self.steps.add("covariate", key=column))
+        return self._in_declared_unit(column, self.steps.add("covariate", key=column), "convert")
 
     def _check_is_column(self, name: str) -> None:
         """A line may reuse a column's name, as in CRCL = "min(CRCL, 150)", but not by accident."""
@@ -90,11 +90,11 @@ class Scope:
         bound = dict(zip(named.arguments, arguments, strict=True))
         return Translator(self.steps, bound.__getitem__, self._expand).formula(named.formula)
 
-    def _in_declared_unit(self, measure: str, default: int) -> int:
+    def _in_declared_unit(self, measure: str, default: int, operation: str = "divide") -> int:
         factor = declared_factor(measure, self._units.get(measure))
         value = default
         if factor and factor != 1:
-            value = self.steps.add("divide", default, self.steps.number(factor))
+            value = self.steps.add(operation, default, self.steps.number(factor))
         self._measures[value] = (measure, default)
         return value
 

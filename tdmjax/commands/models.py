@@ -1,0 +1,48 @@
+"""The `models` command: the library, or one model in full."""
+
+import os
+import tomllib
+from collections.abc import Iterator
+
+import pandas as pd
+
+from tdmjax.model.load import library_names, load_model
+from tdmjax.model.population import PopulationModel
+
+
+def models(name: str | os.PathLike[str] | PopulationModel | None = None) -> pd.DataFrame:
+    """The library, a row for each model, or the model `name` in full.
+
+    One model, from the library or a file, comes as `section`, `key` and `value`, all text, with
+    a row for each entry of its file.
+    """
+    if name is None:
+        return pd.DataFrame([_summary(load_model(each)) for each in library_names()])
+    return pd.DataFrame(_entries(load_model(name)), columns=["section", "key", "value"])
+
+
+def _summary(model: PopulationModel) -> dict[str, object]:
+    return {
+        "name": model.name,
+        "drug": model.drug,
+        "compartments": model.structure.compartments,
+        "etas": " ".join(model.etas),
+        "covariates": " ".join(sorted(model.covariates)),
+        "population": model.population,
+        "source": model.source,
+        "confirmation": model.confirmation,
+    }
+
+
+def _entries(model: PopulationModel) -> Iterator[tuple[str, str, str]]:
+    for section, content in tomllib.loads(model.text).items():
+        if isinstance(content, dict):
+            yield from ((section, key, _text(value)) for key, value in content.items())
+        else:
+            yield "model", section, content.strip()
+
+
+def _text(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {item}" for key, item in value.items())
+    return str(value)

@@ -1,0 +1,200 @@
+import pickle
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from tdmjax.errors import InputError
+from tdmjax.model.build import parse_model
+from tdmjax.model.load import load_model
+from tests.model.writing import individual, model_text, model_with, value_of
+
+BOTH = "CL = 0.09\nV = 0.04\n"
+REFUSALS = [
+    ({"rest": 'sorce = "x"'}, "sorce: unknown key. Did you mean source?"),
+    ({"rest": '[covariates]\nWT = { units = "kg" }'}, "[covariates] WT.units: unknown key"),
+    ({"rest": '[covariates]\nWT = "kg"'}, "[covariates] WT: not a table"),
+    ({"rest": '[covariates]\nWT = { unit = "stone" }'}, "'stone' is not a unit of WT"),
+    ({"rest": "[covariates]\nWT = { range = [9, 1] }"}, "holds no value"),
+    ({"rest": "[covariates]\nWT = {}\nwt = {}"}, "listed twice"),
+    ({"rest": "[occasion_variances]\nKA = 0.1"}, "[occasion_variances] KA: not a line"),
+    (
+        {"parameters": {"CL": "expp(1)"}},
+        "[parameters] CL: expp is not a function. Did you mean exp?",
+    ),
+    ({"parameters": {"CL": "ln(WT)"}}, "The natural logarithm is log"),
+    ({"parameters": {"CL": "log(WT, 10)"}}, "log takes one argument"),
+    ({"parameters": {"CL": "min(WT)"}}, "min takes two or more"),
+    ({"parameters": {"CL": "bmi(WT)"}}, "Write bmi(WT, HT)"),
+    ({"parameters": {"CL": "WT^0.75"}}, "Write **"),
+    ({"parameters": {"CL": "0,5 * WT"}}, "decimals with a point"),
+    ({"parameters": {"CL": "1 # base\n + WT"}}, "cannot hold a comment"),
+    ({"parameters": {"CL": "2 * size", "size": "WT"}}, "size is used before it is defined"),
+    ({"parameters": {"CL": "2 * CL"}}, "CL is used before it is defined"),
+    ({"parameters": {"size": "WT", "CL": "SIZE"}}, "SIZE differs from the line size in case"),
+    ({"parameters": {"CL": True}}, "[parameters] CL: not a formula"),
+    ({"parameters": {"CL": "1 - 2"}}, "[parameters] CL: it comes to -1"),
+    ({"parameters": {"V": "9**9**9"}}, "[parameters] V: it comes to inf"),
+    ({"parameters": {"V": None, "V1": 50}}, "Rename V1 to V"),
+    ({"parameters": {"Q": 1}}, "[parameters] Q: it needs V2"),
+    ({"parameters": {"Q3": 1, "V3": 1}}, "[parameters] Q3: it needs Q"),
+    ({"parameters": {"F2": 1}}, "[parameters] F2: it needs KA"),
+    ({"parameters": {"ALAG2": 1}}, "[parameters] ALAG2: it needs KA"),
+    ({"parameters": {"Ka": 1}}, "[parameters] Ka: not a PK parameter"),
+    ({"parameters": {"KA": 1, "TLAG": 1}}, "[parameters] TLAG: not a PK parameter"),
+    ({"parameters": {"x": 1}, "variances": "x = 0.1"}, "its eta reaches no PK parameter"),
+    ({"variances": "CLL = 0.1"}, "[variances] CLL: not a line of [parameters]. Did you mean CL?"),
+    ({"variances": "CL = -0.1"}, "-0.1 is negative"),
+    ({"variances": "CL = nan"}, "[variances] CL: Input should be a finite number"),
+    ({"variances": 'CL = "30%"'}, "[variances] CL: Input should be a valid number"),
+    ({"variances": BOTH + '"CL,V" = 0.5'}, "not positive definite"),
+    ({"variances": BOTH + '"CL,V" = 0.06'}, "not positive definite"),
+    ({"variances": BOTH + '"CL,V" = 0.01\n"V, CL" = 0.01'}, "given twice"),
+    ({"variances": BOTH + "CL,V = 0.01"}, "not valid TOML"),
+    ({"variances": 'CL = 0.1\n"CL,V" = 0.01'}, "two names that have variances"),
+    ({"variances": 'CL = 0.1\nV = 0\n"CL,V" = 0.01'}, "variance 0 has no covariance"),
+    ({"error": "additive_sd = 0\nproportional_sd = 0"}, "every SD is zero"),
+    ({"error": "additive_sd = 1\nlog_sd = 0.2"}, "log_sd: it stands alone"),
+    ({"error": "additive_sd = -1"}, "[error] additive_sd"),
+    ({"error": "proportional = 0.2"}, "Did you mean proportional_sd?"),
+    ({"error": 'additive_sd = 1\nform = "log"'}, "does not go with"),
+]
+
+
+@pytest.mark.parametrize(("tables", "message"), REFUSALS)
+def test_a_mistake_is_refused_with_its_place_or_remedy(tables, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        model_with(**tables)
+
+
+def test_problems_are_listed_together_and_none_is_blamed_on_another():
+    with pytest.raises(InputError, match=r"test\.toml has 3 problems"):
+        model_with({"x": "WT^2", "CL": "bmi(x, HT)", "Q": 1}, error="")
+
+
+def test_a_missing_table_is_named():
+    with pytest.raises(InputError, match="variances: missing"):
+        parse_model(model_text().replace("[variances]", ""))
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(st.data())
+def test_a_damaged_file_is_a_model_or_a_clear_error(data):
+    lines = load_model("goti2018").text.splitlines()
+    row = data.draw(st.sampled_from([i for i, line in enumerate(lines) if " = " in line]))
+    key, value = lines[row].split(" = ", 1)
+    keys = st.sampled_from([key, f"{key}.x", '""', '"CL,V"', '"V,"', "KA", "form", "error", "wt"])
+    values = st.sampled_from(
+        [
+            value,
+            *["0", "-1", "1e308", "5e-324", "inf", "nan", "true", "[]", "{}", "''", "2020-01-01"],
+            "9" * 400,
+        ]
+    )
+    lines[row] = f"{data.draw(keys)} = {data.draw(values)}"
+    try:
+        model = parse_model("\n".join(lines))
+    except InputError as error:
+        assert str(error).startswith("the model has")
+    else:
+        assert np.isfinite(model.omega).all()
+
+
+def test_models_of_the_usual_form_have_equal_structures():
+    reordered = model_with({"w": "WT / 70", "V": "w", "CL": "w"}, BOTH)
+    others = [load_model(name) for name in ("le2014", "frymoyer2014", "roberts2011")]
+    assert len({model.structure for model in [reordered, *others]}) == 1
+    assert len({load_model(n).structure for n in ("goti2018", "colin2019", "hughes2024")}) == 1
+    assert load_model("dao2020").structure != reordered.structure
+
+
+def test_a_model_of_the_usual_form_has_one_term_for_each_parameter():
+    terms = load_model("le2014").terms({"WT": np.arange(1, 40_001), "SCR": 0.4, "AGE": 6}, 40_000)
+    assert terms.shape == (2, 40_000)
+    assert_allclose(terms[1], 0.644 * np.arange(1, 40_001))
+
+
+def test_the_names_present_decide_the_structure():
+    lines = {"Q": 1, "V2": 2, "Q3": 3, "V3": "2 * V2", "KA": 5, "F2": 0.5, "ALAG1": 0}
+    structure = model_with(lines, "V2 = 0.1\nF2 = 0.1").structure
+    assert (structure.compartments, structure.oral) == (3, True)
+    assert structure.dose_parameters == {"F2", "ALAG1"}
+    assert structure.random == {"V2", "V3", "F2"}
+
+
+def test_jax_differentiates_the_same_program():
+    model = model_with(
+        {"odds": 3, "F1": "min(odds / (1 + odds), 0.9) if odds > 1 else 0"}, "odds = 1"
+    )
+    terms = model.terms({}, 1)[:, 0]
+
+    def bioavailability(eta):
+        return model.structure.parameters(jnp.asarray(terms), jnp.exp(eta), jnp)["F1"]
+
+    with jax.enable_x64(True):
+        value, slope = jax.jit(jax.value_and_grad(bioavailability))(jnp.zeros(1))
+        assert_allclose([value, slope[0]], [0.75, 0.75 * 0.25], rtol=1e-14)
+
+
+def test_etas_keep_their_order_even_with_zero_variance():
+    names = [f"x{i}" for i in range(12, 0, -1)]
+    lines = dict.fromkeys(sorted(names), 1) | {"CL": "+".join(names)}
+    model = model_with(lines, "\n".join(f"{name} = {i}" for i, name in enumerate(names)))
+    assert model.etas == tuple(names)
+    assert_array_equal(model.omega, np.diag(range(12)))
+
+
+def test_an_eta_that_varies_only_between_occasions_comes_last():
+    model = model_with(
+        variances="V = 0.1", rest='[occasion_variances]\nCL = 0.04\nV = 0.02\n"V,CL" = 0.01'
+    )
+    assert model.etas == ("V", "CL")
+    assert_array_equal(model.omega, [[0.1, 0], [0, 0]])
+    assert_array_equal(model.occasion_omega, [[0.02, 0.01], [0.01, 0.04]])
+
+
+def test_a_model_needs_neither_covariates_nor_etas():
+    model = model_with()
+    assert (model.covariates, model.etas, model.omega.shape) == ((), (), (0, 0))
+    assert individual(model) == {"CL": 5, "V": 50}
+
+
+def test_a_line_may_take_the_name_of_the_column_it_reads():
+    model = model_with({"CRCL": "min(crcl, 150)", "wt": "WT / 70", "CL": "CRCL * wt", "V": "WT"})
+    assert individual(model, CRCL=200, WT=140) == {"CL": 300, "V": 140}
+
+
+def test_only_covariates_that_reach_a_parameter_are_needed():
+    model = model_with({"unused": "HT", "CL": "wt"}, rest="[covariates]\nAGE = { range = [1, 2] }")
+    assert model.covariates == ("WT",)
+
+
+def test_a_threshold_survives_the_trip_through_the_default_unit():
+    model = model_with({"CL": "AGE"}, rest='[covariates]\nage = { unit = "day" }')
+    days = np.arange(1.0, 40_000)
+    assert_array_equal(model.terms({"AGE": days * (1 / 365.25)}, len(days))[0], days)
+    assert value_of("SCR", '[covariates]\nSCR = { unit = "umol/L" }', SCR=1) == 88.4
+
+
+def test_population_ranges_are_in_the_declared_unit():
+    ages = np.array([0.1, 90 * (1 / 365.25), 20, 22, np.nan])
+    outside = load_model("le2014").outside_population({"AGE": ages})
+    assert outside.tolist() == [True, False, False, True, False]
+    assert load_model("le2014").outside_population({"WT": ages}).tolist() == [False] * 5
+
+
+def test_absent_columns_are_named_with_the_model_and_a_remedy():
+    model = load_model("goti2018")
+    model.require(["age", "WT", "SCR", "FEMALE", "HD"], "cohort.csv")
+    with pytest.raises(InputError, match=r"(?s)cohort.csv has 2.*FEMALE.*goti2018.*SEX.*column HD"):
+        model.require(["AGE", "WT", "SCR"], "cohort.csv")
+
+
+def test_a_model_can_be_sent_to_another_process():
+    model = load_model("xuan2004")
+    assert pickle.loads(pickle.dumps(model)).structure == model.structure
