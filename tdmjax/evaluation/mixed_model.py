@@ -1,0 +1,174 @@
+"""Linear regression with a random intercept for each patient, by profiled REML from sums.
+
+With y = X beta + b + e and g = var(b) / var(e), a patient with n rows whose columns [X y] sum to s
+contributes [X y]'[X y] - g s s' / (1 + n g) to the weighted cross-products. Their blocks are
+A = X'V^-1 X and the residual sum of squares r, and over N rows and p terms the criterion is
+
+    sum of ln(1 + n g) + ln det A + (N - p) (1 + ln(2 pi r / (N - p))).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float, Int
+from scipy.optimize import brentq
+
+from tdmjax.evaluation.grouping import unit_count, unit_positions, units_of
+from tdmjax.evaluation.robust import cluster_robust
+
+_RATIOS = np.concatenate([[0.0], np.logspace(-6, 6, 25)])
+_FLAT = 1e-7
+_COLLINEAR = 1e-10
+"""A column is redundant if those before it leave less than this share of its sum of squares."""
+
+
+@dataclass(frozen=True)
+class ClusteredSums:
+    """All that the model needs of a table whose first column is the intercept.
+
+    Attributes
+    ----------
+    products
+        The cross-products of the columns within each unit. Units hold whole patients.
+    sums
+        The sums of the columns for each patient, who has at least one row.
+    """
+
+    products: Float[np.ndarray, "unit column column"]
+    sums: Float[np.ndarray, "column patient"]
+    unit: Int[np.ndarray, " patient"]
+
+    @classmethod
+    def of_rows(cls, rows: Float[np.ndarray, "row column"], patient: np.ndarray) -> "ClusteredSums":
+        """From a table in the long form, with the patient of each row numbered from 0."""
+        patients = np.flatnonzero(np.bincount(patient))
+        units = units_of(patients.astype(np.uint64))
+        unit = unit_positions(np.arange(patients[-1] + 1, dtype=np.uint64), units)
+        products = _products_within(rows.T, unit[patient], unit_count(units))
+        sums = np.array([np.bincount(patient, column)[patients] for column in rows.T])
+        return cls(products, sums, unit[patients])
+
+    @cached_property
+    def total(self) -> Float[np.ndarray, "column column"]:
+        return self.products.sum(axis=0)
+
+    @cached_property
+    def by_size(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each distinct n, how many patients have it, and the sum of their s s'."""
+        sizes, size, counts = np.unique(self.sums[0], return_inverse=True, return_counts=True)
+        return sizes, counts, _products_within(self.sums, size, len(sizes))
+
+    def independent(self, columns: Sequence[int]) -> list[int]:
+        """Those of `columns` that are not linear combinations of the ones before them."""
+        left, kept = self.total[np.ix_(columns, columns)], []
+        for at, column in enumerate(columns):
+            if left[at, at] > _COLLINEAR * self.total[column, column]:
+                left = left - np.outer(left[at], left[at]) / left[at, at]
+                kept.append(column)
+        return kept
+
+
+@dataclass(frozen=True)
+class MixedFit:
+    """A fitted model. `theta` is the between-patient SD as a multiple of the residual `sigma`."""
+
+    estimate: Float[np.ndarray, " term"]
+    model_se: Float[np.ndarray, " term"]
+    robust_se: Float[np.ndarray, " term"]
+    robust_df: Float[np.ndarray, " term"]
+    theta: float
+    sigma: float
+    criterion: float
+
+
+def fit_random_intercept(data: ClusteredSums, terms: Sequence[int], response: int) -> MixedFit:
+    """Regress one column on others, all of which must be linearly independent."""
+    columns = [*terms, response]
+    profile = _Profile(data, columns)
+    variance_ratio = profile.best_ratio()
+    inverse, estimate, residual = profile.solve(np.array(variance_ratio))
+    variance = residual / profile.freedom
+    robust = cluster_robust(_weighted_products(data, columns, variance_ratio), estimate)
+    return MixedFit(
+        estimate,
+        np.sqrt(variance * np.diag(inverse)),
+        *robust,
+        theta=float(np.sqrt(variance_ratio)),
+        sigma=float(np.sqrt(variance)),
+        criterion=profile.criterion(variance_ratio),
+    )
+
+
+class _Profile:
+    """The criterion as a function of g alone. Its cost does not grow with the patients."""
+
+    def __init__(self, data: ClusteredSums, columns: list[int]) -> None:
+        self._sizes, self._counts, outer = data.by_size
+        self._outer, self._total = _select(outer, columns), _select(data.total, columns)
+        self.freedom = data.total[0, 0] - (len(columns) - 1)
+
+    def solve(self, ratio: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The inverse of A, beta and r, for one g or several."""
+        shrinkage = ratio[..., None] / (1 + ratio[..., None] * self._sizes)
+        products = self._total - np.tensordot(shrinkage, self._outer, 1)
+        inverse, moment = np.linalg.inv(products[..., :-1, :-1]), products[..., :-1, -1]
+        estimate = (inverse @ moment[..., None])[..., 0]
+        return inverse, estimate, products[..., -1, -1] - np.vecdot(estimate, moment)
+
+    def criterion(self, ratio: float) -> float:
+        inverse, _, residual = self.solve(np.array(ratio))
+        determinants = self._counts @ np.log1p(ratio * self._sizes) - np.linalg.slogdet(inverse)[1]
+        return float(
+            determinants + self.freedom * (1 + np.log(2 * np.pi * residual / self.freedom))
+        )
+
+    def slope(self, ratio: float | np.ndarray) -> np.ndarray:
+        """The derivative of the criterion, whose root can be found to full precision."""
+        ratio = np.asarray(ratio)
+        inverse, estimate, residual = self.solve(ratio)
+        weight = 1 / (1 + ratio[..., None] * self._sizes)
+        fall = np.tensordot(weight**2, self._outer, 1)
+        contrast = np.concatenate([-estimate, np.ones((*ratio.shape, 1))], axis=-1)
+        residual_fall = np.vecdot(contrast, (fall @ contrast[..., None])[..., 0])
+        determinant_fall = (inverse * fall[..., :-1, :-1]).sum(axis=(-2, -1))
+        rise = weight @ (self._counts * self._sizes)
+        return rise - determinant_fall - self.freedom * residual_fall / residual
+
+    def best_ratio(self) -> float:
+        """The lowest of all local minima; zero where the data cannot tell one g from another."""
+        slopes = self.slope(_RATIOS)
+        if np.abs(slopes).max() < _FLAT * self.freedom:
+            return 0.0
+        falling = slopes < 0
+        turns = np.flatnonzero(falling[:-1] & ~falling[1:])
+        roots = [brentq(self.slope, *_RATIOS[at : at + 2], xtol=1e-14, rtol=1e-11) for at in turns]
+        ends = [end for end, holds in ((0.0, ~falling[0]), (_RATIOS[-1], falling[-1])) if holds]
+        return float(min(ends + roots, key=self.criterion))
+
+
+def _weighted_products(data: ClusteredSums, columns: list[int], ratio: float) -> np.ndarray:
+    """[X y]' V^-1 [X y] within each unit."""
+    shrunk = data.sums[columns]
+    shrunk *= np.sqrt(ratio / (1 + ratio * data.sums[0]))
+    return _select(data.products, columns) - _products_within(shrunk, data.unit, len(data.products))
+
+
+def _products_within(columns: np.ndarray, group: np.ndarray, groups: int) -> np.ndarray:
+    """The cross-products of the columns within each group.
+
+    Groups of equal size are multiplied together, so that the loop is over few distinct sizes.
+    """
+    order = np.argsort(group.astype(np.min_scalar_type(groups)), kind="stable")
+    sizes = np.bincount(group, minlength=groups)
+    starts, products = np.cumsum(sizes) - sizes, np.empty((groups, len(columns), len(columns)))
+    for size in np.unique(sizes):
+        alike = np.flatnonzero(sizes == size)
+        blocks = columns.T[order[starts[alike, None] + np.arange(size)]]
+        products[alike] = blocks.swapaxes(1, 2) @ blocks
+    return products
+
+
+def _select(products: np.ndarray, columns: list[int]) -> np.ndarray:
+    return products.take(columns, axis=-2).take(columns, axis=-1)

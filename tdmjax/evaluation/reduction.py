@@ -1,0 +1,116 @@
+"""From a shard's forecasts to its tally, one variant at a time so that the work stays in cache."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tdmjax.evaluation.comparisons import REFERENCE_METHOD, Summed, tally_pair
+from tdmjax.evaluation.failures import tally_unscored
+from tdmjax.evaluation.grid import ForecastGrid, Spread, Variant
+from tdmjax.evaluation.metrics import percentage_errors, point_terms, spread_terms
+from tdmjax.evaluation.plan import LEAD_TIME_BANDS, Plan
+from tdmjax.evaluation.ranking import CommonTargets
+from tdmjax.evaluation.regression_sums import RegressionSums
+from tdmjax.evaluation.shard import Errors, Shard
+from tdmjax.evaluation.strata import Strata
+from tdmjax.evaluation.tallies import Key, Tally
+from tdmjax.status import ABSENT
+
+_References = dict[tuple[str, str], Summed]
+
+
+def tally(grid: ForecastGrid, plan: Plan) -> Tally:
+    """Reduce one shard's forecasts to all that `evaluate` needs."""
+    grid = _listed_targets(grid)
+    if grid.targets.empty:
+        return Tally()
+    shard, rows = Shard(grid.targets, plan.options), _listed_rows(grid)
+    scored = {
+        grid.variants[row]: shard.scored(grid.status[row], grid.forecast[row]) for row in rows
+    }
+    common, regression = CommonTargets(shard, scored), RegressionSums(shard)
+    bands, strata = Strata(shard, LEAD_TIME_BANDS), [Strata(shard, by) for by in plan.stratifiers]
+    lead_time = np.nan_to_num(grid.targets["lead_time"].to_numpy(float))
+    references: _References = {}
+    for row in rows:
+        variant = grid.variants[row]
+        errors = shard.errors(scored[variant], grid.forecast[row])
+        _tally_paper_metrics(shard, variant, grid.status[row], errors, references)
+        _tally_other_metrics(shard, variant, errors, grid.spreads.get(row), strata)
+        for _, band, sums in bands.sums([*errors.paper_terms, lead_time * errors.weight]):
+            shard.tally.sums["lead_time", variant, band] = sums
+        common.tally(variant, errors.relative)
+        regression.add(variant, errors, grid.n_levels[row])
+    regression.finish()
+    return shard.tally
+
+
+def tally_sweep(grids: Iterable[ForecastGrid], plan: Plan) -> Tally:
+    """Reduce one shard's forecasts to what `evaluate_sweep` needs.
+
+    Parameters
+    ----------
+    grids
+        Different variants of the same targets. Each grid is dropped before the next is taken. A
+        variant is paired with `conventional` if that is in its own grid or an earlier one.
+    """
+    shard = None
+    references: _References = {}
+    for grid in grids:
+        shard = shard or Shard(grid.targets, plan.options)
+        for row in _listed_rows(grid):
+            status, forecast = grid.status[row], grid.forecast[row]
+            errors = shard.errors(shard.scored(status, forecast), forecast)
+            _tally_paper_metrics(shard, grid.variants[row], status, errors, references)
+    return shard.tally if shard else Tally()
+
+
+def _listed_targets(grid: ForecastGrid) -> ForecastGrid:
+    """Without the targets that no variant has a row for, as the forecast table would be."""
+    listed = (grid.status != ABSENT).any(axis=0)
+    if listed.all():
+        return grid
+    arrays = (array[:, listed] for array in (grid.status, grid.forecast, grid.n_levels))
+    status, forecast, n_levels = arrays
+    spreads = {row: Spread(*(part[listed] for part in grid.spreads[row])) for row in grid.spreads}
+    return ForecastGrid(grid.targets[listed], grid.variants, status, forecast, n_levels, spreads)
+
+
+def _listed_rows(grid: ForecastGrid) -> list[int]:
+    """The variants that have any row, each reference before those that are paired with it."""
+    rows = np.flatnonzero((grid.status != ABSENT).any(axis=1)).tolist()
+    return sorted(rows, key=lambda row: grid.variants[row].method != REFERENCE_METHOD)
+
+
+def _tally_paper_metrics(
+    shard: Shard, variant: Variant, status: np.ndarray, errors: Errors, references: _References
+) -> None:
+    tally_unscored(shard, variant, status, errors.scored)
+    own = Summed(errors, shard.by_unit.sum_each(errors.paper_terms), shard.seen(errors.scored))
+    shard.keep(("metrics", variant), own.sums, own.seen)
+    if variant.method == REFERENCE_METHOD:
+        references.setdefault((variant.model, variant.levels), own)
+    if reference := references.get((variant.model, variant.levels)):
+        tally_pair(shard, variant, own, reference)
+
+
+def _tally_other_metrics(
+    shard: Shard, variant: Variant, errors: Errors, spread: Spread | None, strata: list[Strata]
+) -> None:
+    terms = point_terms(shard, errors) + (spread_terms(shard, errors, spread) if spread else [])
+    key, sums = ("metrics", variant), shard.tally.sums
+    sums[key] = np.concatenate([sums[key], shard.by_unit.sum_each(terms)])
+    _keep_errors(shard, key, errors, errors.scored)
+    for by in strata:
+        for position, stratum, within in by.sums(errors.paper_terms + terms):
+            inside = errors.scored & (by.position == position)
+            shard.keep(("strata", variant, by.column, stratum), within, shard.seen(inside))
+            _keep_errors(shard, ("strata", variant, by.column, stratum), errors, inside)
+
+
+def _keep_errors(shard: Shard, key: Key, errors: Errors, inside: np.ndarray) -> None:
+    few = shard.tally.units is not None
+    if shard.tally.keeps_errors or (few and shard.options.medians == "auto"):
+        at = np.flatnonzero(inside & shard.positive)
+        shard.per_patient["errors", *key] = percentage_errors(shard, errors)[at]
+        shard.per_patient["owners", *key] = shard.by_patient.group[at].astype(np.int32)

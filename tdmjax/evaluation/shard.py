@@ -1,0 +1,86 @@
+"""One shard's targets and errors, and the tally that is being filled from them."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Bool, Float
+
+from tdmjax.evaluation.grouping import Grouping, unit_count, unit_positions, units_of
+from tdmjax.evaluation.options import EvaluationOptions
+from tdmjax.evaluation.tallies import Key, PatientBlock, Tally
+from tdmjax.status import Status
+
+_TINY, _HUGE = 1e-300, 1e100
+
+
+class Errors(NamedTuple):
+    """One variant's errors. Each is zero wherever the forecast is not `scored`.
+
+    Attributes
+    ----------
+    difference
+        f - y, in mg/L.
+    relative
+        100 (f - y) / ((f + y) / 2), the paper's relative error.
+    """
+
+    scored: Bool[np.ndarray, " target"]
+    weight: Float[np.ndarray, " target"]
+    difference: Float[np.ndarray, " target"]
+    relative: Float[np.ndarray, " target"]
+
+    @property
+    def paper_terms(self) -> list[np.ndarray]:
+        """What rBias and rRMSE need the sums of."""
+        return [self.weight, self.relative, self.relative**2]
+
+
+class Shard:
+    """The targets of one shard, grouped by patient and by unit, with its tally so far."""
+
+    def __init__(self, targets: pd.DataFrame, options: EvaluationOptions) -> None:
+        self.targets, self.options = targets, options
+        keys = targets["patient_key"].to_numpy(np.uint64)
+        patients, patient = np.unique(keys, return_inverse=True)
+        units = units_of(patients)
+        self.by_patient = Grouping(patient, len(patients))
+        self.by_unit = Grouping(unit_positions(patients, units)[patient], unit_count(units))
+        self.per_patient: dict[Key, np.ndarray] = {}
+        block = PatientBlock(patients, self.per_patient)
+        self.tally = Tally(units, {}, Counter(), (block,), options.medians == "always")
+
+        cens, observed = targets["cens"].to_numpy(), targets["observed"].to_numpy(float)
+        if options.censored_targets == "half-limit":
+            observed = np.where(cens > 0, observed / 2, observed)
+        self.censored = cens != 0
+        self.omitted = self.censored & (options.censored_targets == "omit")
+        self._usable = ~self.omitted & (observed >= 0)
+        self.observed = np.where(self._usable, observed, 0.0)
+        self.positive = self.observed > 0
+        self.percent_per_mg_l = 100 / np.where(self.positive, self.observed, np.inf)
+
+    def scored(self, status: np.ndarray, forecast: np.ndarray) -> Bool[np.ndarray, " target"]:
+        """The good forecasts whose relative error is defined: f and y >= 0, and not both 0."""
+        defined = (forecast < _HUGE) & ((forecast > 0) | ((forecast == 0) & self.positive))
+        return (status == Status.OK.value) & self._usable & defined
+
+    def errors(self, scored: np.ndarray, forecast: np.ndarray) -> Errors:
+        weight = scored.astype(float)
+        # Clipping clears NaN without a branch, which is several times as fast as `where`.
+        finite = np.fmin(np.fmax(forecast, 0.0), _HUGE)
+        difference = (finite - self.observed) * weight
+        return Errors(
+            scored, weight, difference, 200 * difference / (finite + self.observed + _TINY)
+        )
+
+    def seen(self, scored: Bool[np.ndarray, " target"]) -> np.ndarray:
+        """Packed bits that say which patients have any of these targets."""
+        seen = np.zeros(self.by_patient.groups, bool)
+        seen[self.by_patient.group.take(np.flatnonzero(scored))] = True
+        return np.packbits(seen)
+
+    def keep(self, key: Key, sums: Float[np.ndarray, "term unit"], seen: np.ndarray) -> None:
+        self.tally.sums[key] = sums
+        self.per_patient["seen", *key] = seen

@@ -1,0 +1,58 @@
+"""The order of variants in result tables, and the columns that name them."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pandas as pd
+
+from tdmjax.evaluation.grid import Variant
+
+_METHODS = (
+    "population",
+    "first-order",
+    "conventional",
+    "flattened",
+    "weighted-flattened",
+    "posterior",
+    "kalman",
+)
+_SCHEMES = ("all", "peak", "mid", "trough")
+
+
+def method_order(method: str, flat_coef: float | None, process_variance: float | None) -> tuple:
+    settings = (-1.0 if value is None else value for value in (flat_coef, process_variance))
+    return (*_rank(method, _METHODS), *settings)
+
+
+def scheme_order(levels: str) -> tuple:
+    return _rank(levels, _SCHEMES)
+
+
+def in_order(variants: Iterable[tuple]) -> list[Variant]:
+    """The distinct variants by model, method, setting and scheme, however they arrived."""
+
+    def order(v: Variant) -> tuple:
+        method = method_order(v.method, v.flat_coef, v.process_variance)
+        return v.model, method, scheme_order(v.levels)
+
+    return sorted({Variant(*variant) for variant in variants}, key=order)
+
+
+def method_label(method: str, flat_coef: float | None, process_variance: float | None) -> str:
+    """A method with its setting, as in "flattened 0.125"."""
+    settings = () if method == "conventional" else (flat_coef, process_variance)
+    return " ".join([method, *(f"{value:.10g}" for value in settings if value is not None)])
+
+
+def variant_table(variants: Sequence[Variant], columns: dict) -> pd.DataFrame:
+    """A table with a row for each variant: the columns that name it, then `columns`."""
+    names = {}
+    for position, name in enumerate(Variant._fields):
+        values = [variant[position] for variant in variants]
+        is_number = name in ("flat_coef", "process_variance")
+        names[name] = np.array(values, float) if is_number else pd.array(values, dtype="str")
+    return pd.DataFrame(names | columns)
+
+
+def _rank(name: str, known: tuple[str, ...]) -> tuple[int, str]:
+    return known.index(name) if name in known else len(known), name
