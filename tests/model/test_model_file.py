@@ -89,13 +89,8 @@ def test_a_damaged_file_is_a_model_or_a_clear_error(data):
     row = data.draw(st.sampled_from([i for i, line in enumerate(lines) if " = " in line]))
     key, value = lines[row].split(" = ", 1)
     keys = st.sampled_from([key, f"{key}.x", '""', '"CL,V"', '"V,"', "KA", "form", "error", "wt"])
-    values = st.sampled_from(
-        [
-            value,
-            *["0", "-1", "1e308", "5e-324", "inf", "nan", "true", "[]", "{}", "''", "2020-01-01"],
-            "9" * 400,
-        ]
-    )
+    numbers = ["0", "-1", "1e308", "5e-324", "inf", "nan", "9" * 400]
+    values = st.sampled_from([value, *numbers, "true", "[]", "{}", "''", "2020-01-01"])
     lines[row] = f"{data.draw(keys)} = {data.draw(values)}"
     try:
         model = parse_model("\n".join(lines))
