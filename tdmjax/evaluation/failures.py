@@ -15,9 +15,9 @@ _FAILURES = [status for status in Status if status != Status.OK]
 def tally_unscored(shard: Shard, variant: Variant, status: np.ndarray, scored: np.ndarray) -> None:
     """Count the failures by status, and the good forecasts that could not be scored."""
     counts, ok = shard.tally.counts, status == Status.OK.value
-    by_status = np.bincount(status[status > Status.OK.value])
-    for code in np.flatnonzero(by_status):
-        counts["failed", variant, int(code)] += int(by_status[code])
+    for code, count in enumerate(np.bincount(status[status > Status.OK.value]).tolist()):
+        if count:
+            counts["failed", variant, code] += count
     censored = int(np.count_nonzero(ok & shard.omitted))
     counts["censored", variant] += censored
     counts["undefined", variant] += int(np.count_nonzero(ok & ~scored)) - censored

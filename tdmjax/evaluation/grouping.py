@@ -9,7 +9,8 @@ from scipy.sparse import csc_array
 MOST_SINGLE_PATIENTS = 5000
 """Up to this many patients each is a unit. More are dealt into `DEALT_UNITS` by their keys."""
 
-DEALT_UNITS = 5000
+DEALT_UNITS = 1000
+"""Enough to fix a standard error within about 2%, which is as well as 1,000 resamples do."""
 
 
 class Grouping:

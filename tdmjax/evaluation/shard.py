@@ -12,8 +12,6 @@ from tdmjax.evaluation.options import EvaluationOptions
 from tdmjax.evaluation.tallies import Key, PatientBlock, Tally
 from tdmjax.status import Status
 
-_TINY, _HUGE = 1e-300, 1e100
-
 
 class Errors(NamedTuple):
     """One variant's errors. Each is zero wherever the forecast is not `scored`.
@@ -59,21 +57,19 @@ class Shard:
         self._usable = ~self.omitted & (observed >= 0)
         self.observed = np.where(self._usable, observed, 0.0)
         self.positive = self.observed > 0
+        self._never_zero = self.observed + np.finfo(float).tiny
         self.percent_per_mg_l = 100 / np.where(self.positive, self.observed, np.inf)
 
     def scored(self, status: np.ndarray, forecast: np.ndarray) -> Bool[np.ndarray, " target"]:
         """The good forecasts whose relative error is defined: f and y >= 0, and not both 0."""
-        defined = (forecast < _HUGE) & ((forecast > 0) | ((forecast == 0) & self.positive))
+        defined = (forecast < np.inf) & ((forecast > 0) | ((forecast == 0) & self.positive))
         return (status == Status.OK.value) & self._usable & defined
 
     def errors(self, scored: np.ndarray, forecast: np.ndarray) -> Errors:
-        weight = scored.astype(float)
-        # Clipping clears NaN without a branch, which is several times as fast as `where`.
-        finite = np.fmin(np.fmax(forecast, 0.0), _HUGE)
-        difference = (finite - self.observed) * weight
-        return Errors(
-            scored, weight, difference, 200 * difference / (finite + self.observed + _TINY)
-        )
+        filled = np.where(scored, forecast, self.observed)
+        difference = filled - self.observed
+        relative = 200 * difference / (filled + self._never_zero)
+        return Errors(scored, scored.astype(float), difference, relative)
 
     def seen(self, scored: Bool[np.ndarray, " target"]) -> np.ndarray:
         """Packed bits that say which patients have any of these targets."""

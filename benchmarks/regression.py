@@ -1,0 +1,118 @@
+"""Time the mixed model beside statsmodels, and check the coverage of the evaluation's intervals.
+
+    python benchmarks/regression.py [--largest ROWS] [--cohorts N]
+
+All data are simulated. Times are CPU seconds, from the rows to the fit.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.regression.mixed_linear_model import MixedLM
+
+from tdmjax.evaluation.evaluate import Evaluation, evaluate
+from tdmjax.evaluation.grid import ForecastGrid, Variant
+from tdmjax.evaluation.mixed_model import ClusteredSums, MixedFit, fit_random_intercept
+from tdmjax.evaluation.options import EvaluationOptions
+from tdmjax.evaluation.plan import make_plan
+from tdmjax.evaluation.reduction import tally
+
+PREDICTORS = 6
+COMPARED_ROWS = 100_000
+VARIANTS = (
+    Variant("simulated", "conventional", 1.0, "all"),
+    *(Variant("simulated", "flattened", tenths / 10, "all") for tenths in range(1, 10)),
+)
+
+
+def timed(function: Callable, *arguments: Any) -> tuple[Any, float]:
+    start = time.process_time()
+    return function(*arguments), time.process_time() - start
+
+
+def long_table(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """An intercept, the predictors and a response, for unequal patients of 20 rows on average."""
+    random = np.random.default_rng(0)
+    patient = np.sort(random.integers(rows // 20, size=rows))
+    table = random.standard_normal((rows, PREDICTORS + 2))
+    table[:, 0] = 1
+    table[:, -1] += table[:, :-1].sum(axis=1) + random.standard_normal(rows // 20)[patient]
+    return table, patient
+
+
+def own_fit(table: np.ndarray, patient: np.ndarray) -> MixedFit:
+    sums = ClusteredSums.of_rows(table, patient)
+    return fit_random_intercept(sums, range(PREDICTORS + 1), PREDICTORS + 1)
+
+
+def statsmodels_fit(table: np.ndarray, patient: np.ndarray) -> Any:
+    return MixedLM(table[:, -1], table[:, :-1], patient).fit()
+
+
+def report_speed(largest: int) -> None:
+    data = long_table(COMPARED_ROWS)
+    (own, own_seconds), (other, seconds) = timed(own_fit, *data), timed(statsmodels_fit, *data)
+    print(f"{COMPARED_ROWS:,} rows: statsmodels {seconds:.2f} s, tdmjax {own_seconds:.3f} s")
+    print(f"  {seconds / own_seconds:.0f} times as fast")
+    print(f"  estimates differ by at most {np.abs(own.estimate - other.fe_params).max():.0e}")
+    rows = COMPARED_ROWS
+    while rows <= largest:
+        seconds = timed(own_fit, *long_table(rows))[1]
+        print(f"{rows:>12,} rows {seconds:7.3f} s {1e9 * seconds / rows:5.0f} ns a row")
+        rows *= 10
+
+
+def simulated_study(patients: int, seed: int, bootstrap: int) -> Evaluation:
+    """Errors shared by a patient and by a level's ten forecasts, which widen with lead time."""
+    random = np.random.default_rng(seed)
+    patient = np.repeat(np.arange(patients), random.integers(1, 6, patients))
+    days, shape = random.gamma(3, 0.7, len(patient)), (len(VARIANTS), len(patient))
+    columns = {"patient_key": patient.astype(np.uint64), "lead_time": 24 * days}
+    columns["WT"] = random.lognormal(2.3, 0.6, patients)[patient]
+    targets = pd.DataFrame(columns | {"occasion": 2, "observed": 10.0, "cens": 0})
+    shared = random.normal(0, 0.2, patients)[patient] + random.normal(-0.04 * days, 0.2 + days / 30)
+    forecast = 10 * np.exp(shared + random.normal(np.arange(shape[0])[:, None] / 100, 0.1, shape))
+    grid = ForecastGrid(targets, VARIANTS, np.zeros(shape, int), forecast, np.full(shape, 2))
+    plan = make_plan(EvaluationOptions(bootstrap=bootstrap, seed=seed, medians="always"))
+    return evaluate(tally(grid, plan), plan)
+
+
+def intervals(study: Evaluation) -> pd.DataFrame:
+    """The estimate and limits of each quantity whose coverage is checked."""
+    ends = ["", "_low", "_high"]
+    rows = {
+        name: table.loc[1, [name + end for end in ends]].tolist()
+        for table, names in (
+            (study.metrics, ["rbias", "rrmse", "mape", "mdpe", "mdape", "f30"]),
+            (study.comparisons, ["rbias_diff", "rrmse_diff"]),
+        )
+        for name in names
+    }
+    alone = study.regression.query("response == 'relative_error' and analysis == 'unadjusted'")
+    for term in ("lead_time", "WT", "flattened 0.1"):
+        row = alone[alone["term"] == term].iloc[0]
+        rows[f"{term}, robust"] = [row.estimate, row.low, row.high]
+        rows[f"{term}, model's own"] = [row.estimate, row.model_low, row.model_high]
+    return pd.DataFrame(rows, index=["estimate", "low", "high"]).T
+
+
+def report_coverage(cohorts: int) -> None:
+    truth = intervals(simulated_study(500_000, seed=0, bootstrap=0))["estimate"]
+    studies = (intervals(simulated_study(110, seed, 1000)) for seed in range(1, cohorts + 1))
+    covered = sum(truth.between(study["low"], study["high"]).astype(int) for study in studies)
+    print(f"Percent of {cohorts:,} cohorts of 110 patients whose 95% interval covers the truth")
+    print((100 * covered / cohorts).round(1).to_string())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--largest", type=int, default=10_000_000, help="most rows to time")
+    parser.add_argument("--cohorts", type=int, default=1000, help="for coverage; 0 skips it")
+    arguments = parser.parse_args()
+    report_speed(arguments.largest)
+    if arguments.cohorts:
+        report_coverage(arguments.cohorts)
