@@ -24,6 +24,7 @@ class Status(IntEnum):
     TOO_FEW_TO_TRAIN = 12
     POOR_INTEGRATION = 13
     FAILED = 14
+    UNFINISHED = 15  # never in a result: it asks the engine to run the case again
 
     @property
     def label(self) -> str:

@@ -1,0 +1,83 @@
+"""Which cases go into a batch together.
+
+A batch costs what its longest case costs, so like goes with like. Every new shape costs a
+compilation, so sizes come in coarse grades.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tdmjax.engine.packing import Block, Packer, Shape
+from tdmjax.pk.ragged import Index, starts
+
+# With fewer cases than this, computing them all at the largest shape beats compiling several.
+_FEW_CASES = 10_000
+# Cases with more samples or steps than usual are rare, and go in narrower batches.
+_NARROWER = 8
+_MANY_SAMPLES = 32
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """Batch sizes for one kind of device: cases side by side, and the grades of their length."""
+
+    lanes: tuple[int, ...]
+    steps: int
+    step_growth: int
+
+    def step_capacity(self, steps: int) -> int:
+        return int(_graded(np.asarray(steps), self.steps, self.step_growth))
+
+
+# A CPU wants a batch that stays in its cache, and never reads the unused steps. A GPU wants
+# enough cases to fill it, and has to be sent the unused steps too.
+SIZINGS = {"cpu": Sizing((512,), 256, 8), "gpu": Sizing((2048, 16_384, 65_536), 64, 2)}
+
+
+def blocks(
+    packer: Packer, chosen: Index, schemes: Sequence[str], sizing: Sizing
+) -> Iterator[Block]:
+    """The cases `chosen`, packed."""
+    if not len(chosen):
+        return
+    cases = packer.cases
+    sizes = _graded_sizes(packer, sizing)[:, chosen]
+    pattern = sum(cases.has(scheme)[chosen] << bit for bit, scheme in enumerate(schemes))
+    history = packer.steps_before(np.minimum(packer.oldest + 1, cases.cut))[chosen]
+    order = np.lexsort((history, pattern, *sizes))
+    bounds = np.flatnonzero(np.logical_or.reduce([starts(size) for size in sizes[:, order]]))
+    for group in np.split(order, bounds[1:]):
+        steps, levels, targets, periods = sizes[:, group[0]].tolist()
+        lanes = next((width for width in sizing.lanes if width >= len(group)), sizing.lanes[-1])
+        if steps > 4 * sizing.steps or max(levels, targets) > _MANY_SAMPLES:
+            lanes = min(lanes, sizing.lanes[0]) // _NARROWER
+        shape = Shape(lanes, steps, levels, targets, periods)
+        for start in range(0, len(group), lanes):
+            yield packer.pack(chosen[group[start : start + lanes]], shape, sizing.step_capacity)
+
+
+def _graded_sizes(packer: Packer, sizing: Sizing) -> Index:
+    """Steps, levels, targets and periods of every case, [4, case], each rounded up to its grade."""
+    cases = packer.cases
+    steps = _graded(packer.steps_before(cases.end), max(sizing.steps, 128), sizing.step_growth)
+    targets = _graded(cases.end - cases.cut, 2, 4)
+    levels = _graded(cases.cut - packer.oldest, 2, 4)
+    if packer.oldest is cases.recent:
+        levels = targets = np.maximum(levels, targets * (cases.end > cases.cut))
+    else:
+        levels = np.maximum(levels, 8)
+    periods = np.ones_like(steps)
+    if packer.histories.period is not None:
+        periods = _graded(np.append(cases.levels.period, 0)[cases.end - 1] + 1, 4, 2)
+    sizes = np.stack([steps, levels, targets, periods])
+    usual = (steps == steps.min()) & (np.maximum(levels, targets) <= _MANY_SAMPLES)
+    if len(cases) < _FEW_CASES and usual.any():
+        sizes[:, usual] = sizes[:, usual].max(axis=1, keepdims=True)
+    return sizes
+
+
+def _graded(sizes: Index, smallest: int, growth: int) -> Index:
+    grades = smallest * growth ** np.arange(12, dtype=np.int64)
+    return grades[np.searchsorted(grades, sizes)]

@@ -1,0 +1,49 @@
+"""Compiling and calling numerical code: the one place that knows of precision and devices."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jax
+
+from tdmjax.errors import InputError
+from tdmjax.methods.base import Forecast, Method
+from tdmjax.pk.case import Case, case_axes
+from tdmjax.pk.numeric_model import NumericModel
+
+_COMPILER_OPTIONS = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
+
+
+def find_devices(kind: str) -> list[Any]:
+    """The devices that the option `device` asks for."""
+    try:
+        return jax.local_devices(backend=None if kind == "auto" else kind)
+    except RuntimeError as error:
+        raise InputError(
+            f"device: JAX finds no {kind.upper()}. Install the cuda extra and check the driver, "
+            "or use --device cpu."
+        ) from error
+
+
+@cache
+def compiled(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
+    return jax.jit(function, compiler_options=_COMPILER_OPTIONS.get(platform))
+
+
+def place(arrays: Any, device: Any) -> Any:
+    """NumPy arrays moved to `device`, in double precision."""
+    with jax.enable_x64(True):
+        return jax.device_put(arrays, device)
+
+
+def call(function: Callable[..., Any], device: Any, *arguments: Any) -> Any:
+    """`function` compiled and run on `device` in double precision. NumPy comes back."""
+    with jax.enable_x64(True), jax.default_device(device):
+        return jax.device_get(compiled(function, device.platform)(*arguments))
+
+
+def forecast_batch(method: Method, model: NumericModel, batch: Case) -> Forecast:
+    """A method over a batch, whose last axis runs over cases."""
+    if method.needs.broadcasts:
+        return method(model, batch)
+    return jax.vmap(lambda case: method(model, case), (case_axes(batch),), -1)(batch)

@@ -1,0 +1,190 @@
+"""Cases side by side in padded arrays, with the axis of cases last."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from tdmjax.engine.covariates import carried_forward
+from tdmjax.engine.histories import Histories
+from tdmjax.engine.options import SCHEMES
+from tdmjax.methods.base import Needs
+from tdmjax.pk.case import Case, LastDose, Levels, Samples, Steps
+from tdmjax.pk.events import infusion_hours
+from tdmjax.pk.ragged import Index, latest, spread, starts
+
+FOLDS = 5
+_ALIGNMENT = 64  # bytes; JAX then uses a NumPy array on the CPU without copying it
+
+
+class Shape(NamedTuple):
+    """The sizes that a kernel is compiled for."""
+
+    lanes: int
+    steps: int
+    levels: int
+    targets: int
+    periods: int
+
+
+class Block(NamedTuple):
+    """A packed batch. Its first lanes hold the cases `chosen`; the rest repeat the last of them.
+
+    `levels` and `targets` give the row of the level table that is in each place.
+    """
+
+    chosen: Index
+    shape: Shape
+    case: Case
+    levels: Index
+    targets: Index
+
+
+class Packer:
+    """Cuts blocks out of `histories`, for methods with these `needs`."""
+
+    def __init__(self, histories: Histories, needs: Needs) -> None:
+        self.histories, self.cases = histories, histories.cases
+        self.oldest = self.cases.oldest(needs.all_levels)
+        cohort, opens = self.cases.cohort, starts(self.cases.records.course)
+        absent = np.full(len(opens) if needs.covariates else 0, np.nan)
+        self._covariates = {
+            name: carried_forward(np.asarray(cohort.covariates.get(name, absent), float), opens)
+            for name in needs.covariates
+        }
+        self._stop = np.append(histories.stop, 0)
+        self._value, self._cens = cohort.events["dv"].to_numpy(), cohort.events["cens"].to_numpy()
+        self._fitted = (self._cens == 0) | (self.cases.options.censored == "likelihood")
+        self._censors = (self._cens[self._fitted] != 0).any()
+        self._fold = (cohort.courses["patient_key"].to_numpy() % FOLDS).astype(np.int32)
+        self._scheme = np.append(self.cases.levels.scheme, 0)
+        self._period = np.append(self.cases.levels.period, 0)
+        self._last_dose = [
+            np.append(field, np.ones(1, field.dtype)) for field in self._last_doses()
+        ]
+
+    def steps_before(self, level: Index, chosen: Index | slice = slice(None)) -> Index:
+        """How many steps of each case come before the level that precedes `level`."""
+        first, begin = self.cases.first[chosen], self.histories.begin[chosen]
+        return np.where(level > first, self._stop[level - 1] - begin, 0)
+
+    def pack(self, chosen: Index, shape: Shape, step_capacity: Callable[[int], int]) -> Block:
+        cases = self.cases
+        lanes = np.pad(chosen, (0, shape.lanes - len(chosen)), mode="edge")
+        cut, end = cases.cut[lanes], cases.end[lanes]
+        levels = self.oldest[lanes] + np.arange(shape.levels)[:, None]
+        targets = cut + np.arange(shape.targets)[:, None]
+        # Padding repeats the last real sample, so that it adds no steps.
+        after = np.concatenate([np.minimum(levels + 1, cut), np.minimum(targets + 1, end)])
+        stops, step = self._align(lanes, after)
+        shape = shape._replace(steps=max(shape.steps, step_capacity(len(step))))
+        level_stops, target_stops = np.split(stops, [shape.levels])
+        level_rows, target_rows = np.split(after - 1, [shape.levels])
+        case = Case(
+            self._steps(lanes, step, shape),
+            self._levels(self._samples(lanes, level_stops, level_rows, levels < cut), level_rows),
+            self._samples(lanes, target_stops, target_rows, targets < end),
+            fold=self._fold[cases.course[lanes]],  # type: ignore[arg-type]
+            spare=np.int32(0),  # type: ignore[arg-type]
+        )
+        return Block(chosen, shape, case, level_rows, target_rows)
+
+    def levels_under(self, block: Block, scheme: str, active: np.ndarray) -> dict[str, np.ndarray]:
+        """The fields of `Levels` that depend on the scheme. Only `active` lanes get any level."""
+        record, samples = self.cases.level_record(block.levels), block.case.levels.samples
+        used = np.asarray(samples.present) & self._fitted[record] & active
+        if scheme != "all":
+            used &= self._scheme[block.levels] == SCHEMES.index(scheme)
+        weight = np.ones(used.shape)
+        if (half_life := self.cases.options.half_life) is not None:
+            time = np.asarray(samples.time)
+            weight = 0.5 ** (np.maximum((time * used).max(axis=0) - time, 0) / half_life)
+        return {"used": used, "value": np.where(used, self._value[record], 1.0), "weight": weight}
+
+    def _align(self, lanes: Index, after: Index) -> tuple[Index, Index]:
+        """Pad the steps between samples so that every lane is sampled at the same stops."""
+        ends = self.steps_before(after, lanes)
+        lengths = np.diff(ends, axis=0, prepend=0)
+        longest = lengths.max(axis=1)
+        leg, position = spread(longest)
+        step = (self.histories.begin[lanes] + ends - lengths)[leg] + position[:, None]
+        step[position[:, None] >= lengths[leg]] = len(self.histories.record) - 1
+        return np.cumsum(longest).astype(np.int32), step
+
+    def _steps(self, lanes: Index, step: Index, shape: Shape) -> Steps:
+        histories, last = self.histories, self.cases.last_record[lanes]
+
+        def take(values: np.ndarray, index: Index) -> np.ndarray:
+            padded = _aligned_zeros((shape.steps, shape.lanes), values.dtype)
+            values.take(index, out=padded[: len(index)], mode="clip")
+            return padded
+
+        def terms(record: Index) -> tuple[np.ndarray, ...]:
+            run = histories.terms.run[np.minimum(record, last)]
+            return tuple(take(values, run) for values in histories.terms.values)
+
+        def period(table: Index | None, record: Index) -> np.ndarray | None:
+            if table is None:
+                return None
+            return np.minimum(take(table, record), self._period[self.cases.end[lanes] - 1])
+
+        record = histories.record[step]
+        fields = {name: take(values, step) for name, values in histories.fields.items()}
+        if histories.model.structure.dose_parameters:
+            dose = histories.dose[step]
+            fields |= {"dose_terms": terms(dose), "dose_period": period(histories.period, dose)}  # type: ignore[dict-item]
+        covariates = {
+            name: take(values, np.minimum(record, last))
+            for name, values in self._covariates.items()
+        }
+        return Steps(
+            terms(record), covariates, period=period(histories.step_period, record), **fields
+        )  # type: ignore[arg-type]
+
+    def _samples(self, lanes: Index, stops: Index, level: Index, present: np.ndarray) -> Samples:
+        cases, histories = self.cases, self.histories
+        record = np.where(
+            level >= cases.first[lanes], cases.level_record(level), cases.course_record[lanes]
+        )
+        known = np.minimum(record, cases.last_record[lanes])
+        run = histories.terms.run[known]
+        return Samples._make(
+            [
+                stops,
+                present,
+                cases.records.clock[record],
+                tuple(values[run] for values in histories.terms.values),
+                {name: values[known] for name, values in self._covariates.items()},
+                None if histories.period is None else histories.period[record],
+            ]
+        )
+
+    def _levels(self, samples: Samples, level: Index) -> Levels:
+        cens = self._cens[self.cases.level_record(level)].astype(float) if self._censors else None
+        period = self._period[level]
+        dose = LastDose._make(field[level] for field in self._last_dose)
+        return Levels._make([samples, None, cens, None, None, period[-1] - period, dose])
+
+    def _last_doses(self) -> list[np.ndarray]:
+        """The fields of `LastDose` for every level."""
+        records, events, levels = self.cases.records, self.cases.events, self.cases.levels
+        dose, source = levels.dose, events.source[levels.dose]
+        boundary = events.empties | events.opens_course
+        before = latest(events.is_dose | boundary)[dose - 1]
+        repeats = events.is_dose[before] & ~boundary[dose]
+        interval = np.where(repeats, events.clock[dose] - events.clock[before], np.inf)
+        oral = self.histories.model.structure.oral
+        return [
+            records.clock[levels.record] - events.clock[dose],
+            records.amt[source],
+            infusion_hours(records)[source],
+            np.where(records.ss[source] > 0, records.ii[source], interval),
+            oral & (records.cmt[source] != 2),
+        ]
+
+
+def _aligned_zeros(shape: tuple[int, int], dtype: np.dtype) -> np.ndarray:
+    size = shape[0] * shape[1] * dtype.itemsize
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    offset = -raw.ctypes.data % _ALIGNMENT
+    return raw[offset : offset + size].view(dtype).reshape(shape)

@@ -1,0 +1,220 @@
+"""MAP estimates for a whole list of flattening coefficients, in one loop.
+
+Each pass of the loop simulates once. A case works through its own list of tasks and moves on as
+soon as one converges, so that a batch waits for the largest *total* of iterations rather than for
+the slowest case at every coefficient. The tasks form *chains*, in which each coefficient starts
+from its neighbour's solution:
+
+- Chain 0 starts at zero and runs from the largest coefficient to the smallest.
+- Where `search.may_fold` says so, further chains start far out and run the other way, or down
+  from the conventional coefficient. Each ends when it meets the best minimum known.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from tdmjax.inference import search
+from tdmjax.inference.objective import (
+    Quadratic,
+    data_term,
+    sensitivities,
+    with_prior,
+    without_impossible_levels,
+)
+from tdmjax.inference.optimizers import Stepper, stepper
+from tdmjax.pk.case import Case
+from tdmjax.pk.numeric_model import NumericModel
+from tdmjax.pk.simulate import typical_eta
+from tdmjax.pk.small_algebra import dot, solve, total
+from tdmjax.status import Status
+
+# A fit has converged when Newton's step would move the etas by less than this. The step is then
+# taken too, which leaves an error about a hundred times smaller.
+TOLERANCE = 3e-5
+# A later chain is abandoned once its Newton step lands this near the best minimum known.
+_SAME_MINIMUM = 0.03
+
+
+class Fit(NamedTuple):
+    """The best minimum at each coefficient. `z` is eta in standardised form."""
+
+    eta: Float[Array, "coef eta"]
+    z: Float[Array, "coef eta"]
+    objective: Float[Array, " coef"]
+    status: Int[Array, " coef"]
+    n_levels: Int[Array, ""]
+
+
+class _Task(NamedTuple):
+    chain: Int[Array, ""]
+    coef: Int[Array, ""]
+    iteration: Int[Array, ""]
+
+
+class _Memory(NamedTuple):
+    """The last point evaluated, and the second derivatives of ln f learned so far."""
+
+    z: Float[Array, " eta"]
+    slopes: Float[Array, "level eta"]
+    bends: Float[Array, "level eta eta"]
+
+
+class _State(NamedTuple):
+    z: Float[Array, " eta"]
+    task: _Task
+    memory: _Memory
+    optimizer: Any
+    chains: Int[Array, ""]
+    best: Float[Array, "coef objective_and_eta"]
+
+
+def fit_map(
+    model: NumericModel,
+    case: Case,
+    flat_coefs: Float[Array, " coef"],
+    optimizer: optax.GradientTransformation | None = None,
+) -> Fit:
+    """Minimise the objective at each of `flat_coefs`, which must be in descending order.
+
+    The default optimiser is `damped_newton`. Whichever one takes the steps, convergence is judged
+    by the length of Newton's step, and the same search for rival minima is made.
+    """
+    zero = typical_eta(model, case)
+    scouted = search.scout(model, case, zero)
+    case = without_impossible_levels(model, case, scouted[0])
+    coefs = jnp.expand_dims(flat_coefs, range(flat_coefs.ndim, zero.ndim))
+    coefs = jnp.broadcast_to(coefs, (len(flat_coefs), *zero.shape[1:]))
+    steps = stepper(optimizer, model, case)
+    n_levels = total(case.levels.used.astype(jnp.int32))
+    chains = jnp.where(search.may_fold(scouted, case.levels.used), _all_chains(model, coefs), 1)
+    state = lax.while_loop(
+        lambda state: jnp.sum(state.task.chain < state.chains) > case.spare,
+        lambda state: _iterate(model, case, coefs, steps, state),
+        _first_state(case, zero, coefs, steps, jnp.where(n_levels > 0, chains, 0)),
+    )
+    objective, z = jnp.where(n_levels > 0, state.best[:, 0], 0.0), state.best[:, 1:]
+    status = jnp.select(
+        [n_levels == 0, state.task.chain < state.chains, jnp.isinf(objective)],
+        [Status.NO_USABLE_LEVEL, Status.UNFINISHED, Status.NOT_CONVERGED],
+        Status.OK,
+    )
+    eta = jnp.moveaxis(model.eta(jnp.moveaxis(z, 1, 0)), 0, 1)
+    return Fit(eta, z, objective, status, n_levels)
+
+
+def _all_chains(model: NumericModel, coefs: Array) -> int:
+    return 1 + search.n_starts(model) * min(len(coefs), 2)
+
+
+def _first_state(case: Case, zero: Array, coefs: Array, steps: Stepper, chains: Array) -> _State:
+    slopes = jnp.zeros((len(case.levels.used), *zero.shape))
+    memory = _Memory(zero, slopes, slopes[:, :, None] * zero)
+    unsolved = jnp.concatenate([jnp.full_like(zero[:1], jnp.inf), zero])
+    best = jnp.broadcast_to(unsolved, (len(coefs), *unsolved.shape))
+    none = jnp.zeros_like(chains, jnp.int32)
+    return _State(zero, _Task(none, none, none), memory, steps.init(zero), none + chains, best)
+
+
+def _iterate(
+    model: NumericModel, case: Case, coefs: Array, steps: Stepper, state: _State
+) -> _State:
+    z, task = state.z, state.task
+    predictions, slopes = sensitivities(model, case, z)
+    memory = _learn_bends(state.memory, z, slopes, forget=task.iteration == 0)
+    data = data_term(model, case, predictions, slopes, memory.bends)
+
+    here = with_prior(data, z, _at(coefs, task.coef))
+    step, convex = solve(here.hessian, -here.gradient)
+    found = jnp.concatenate([(here.value + dot(here.gradient, step) / 2)[None], z + step])
+    known = _at(state.best, task.coef)
+    running = task.chain < state.chains
+    converged = running & _within(model, step, TOLERANCE)
+    best = _put(state.best, task.coef, jnp.where(converged & (found[0] < known[0]), found, known))
+
+    met = _within(model, found[1:] - known[1:], _SAME_MINIMUM) & (known[0] < jnp.inf)
+    failed = task.iteration >= steps.patience
+    doubtful = running & (failed | (converged & ~convex))
+    following = _next_task(model, coefs, task, converged | failed, met & (task.chain > 0))
+    following = jax.tree.map(lambda new, old: jnp.where(running, new, old), following, task)
+
+    z, optimizer = _move(model, coefs, steps, state, data, following, known[1:])
+    chains = jnp.where(doubtful, _all_chains(model, coefs), state.chains)
+    return _State(z, following, memory, optimizer, chains, best)
+
+
+def _learn_bends(memory: _Memory, z: Array, slopes: Array, forget: Array) -> _Memory:
+    """Symmetric rank-one update of each level's Hessian of ln f, from the change in its slope.
+
+    This gives Newton's rate of convergence at the price of first derivatives. Leaving these
+    terms out, as Gauss-Newton does, converges slowly under a flat prior or a large residual.
+    """
+    moved = z - memory.z
+    surprise = slopes - memory.slopes - dot(memory.bends.swapaxes(0, 1), moved[:, None, None])
+    by_eta = surprise.swapaxes(0, 1)
+    overlap = dot(by_eta, moved[:, None])
+    sound = overlap**2 > 1e-3 * dot(by_eta, by_eta) * dot(moved, moved) + 1e-30
+    change = surprise[:, :, None] * surprise[:, None] * (1 / overlap)[:, None, None]
+    bends = memory.bends + jnp.where(sound[:, None, None], change, 0.0)
+    return _Memory(z, slopes, jnp.where(forget, 0.0, bends))
+
+
+def _next_task(model: NumericModel, coefs: Array, task: _Task, done: Array, met: Array) -> _Task:
+    """`iteration` is 0 at the start of a chain, and 1 at the start of its later tasks."""
+    starts = search.n_starts(model)
+    rising = (task.chain > 0) & (task.chain <= starts)
+    neighbour = task.coef + jnp.where(rising, -1, 1)
+    ended = met | (done & ((neighbour < 0) | (neighbour >= len(coefs))))
+    conventional = jnp.minimum(total((coefs > 1).astype(jnp.int32)), len(coefs) - 1)
+    first = jnp.where(task.chain < starts, len(coefs) - 1, conventional)
+    return _Task(
+        task.chain + ended,
+        jnp.where(ended, first, jnp.where(done, neighbour, task.coef)),
+        jnp.where(ended, 0, jnp.where(done, 1, task.iteration + 1)),
+    )
+
+
+def _move(
+    model: NumericModel,
+    coefs: Array,
+    steps: Stepper,
+    state: _State,
+    data: Quadratic,
+    task: _Task,
+    known: Array,
+) -> tuple[Array, Any]:
+    """The next point to evaluate. A new coefficient's first step needs no new simulation."""
+    flat_coef = _at(coefs, task.coef)
+    optimizer = jax.tree.map(
+        lambda fresh, old: jnp.where(task.iteration == 1, fresh, old),
+        steps.init(state.z),
+        state.optimizer,
+    )
+    update, optimizer = steps.update(
+        with_prior(data, state.z, flat_coef), optimizer, state.z, flat_coef
+    )
+    distance = jnp.maximum(jnp.sqrt(dot(known, known)), search.SCOUT_DISTANCE)
+    start = distance * search.direction((task.chain - 1) % search.n_starts(model), state.z)
+    return jnp.where(task.iteration == 0, start, state.z + update), optimizer
+
+
+def _within(model: NumericModel, step: Array, tolerance: float) -> Bool[Array, ""]:
+    in_eta = model.eta(step)
+    return dot(in_eta, in_eta) < tolerance**2
+
+
+def _index(table: Array, row: Array) -> Array:
+    return jnp.expand_dims(row, range(table.ndim - row.ndim))
+
+
+def _at(table: Array, row: Array) -> Array:
+    return jnp.take_along_axis(table, _index(table, row), 0, mode="promise_in_bounds")[0]
+
+
+def _put(table: Array, row: Array, entry: Array) -> Array:
+    index = _index(table, row)
+    return jnp.put_along_axis(table, index, entry[None], 0, inplace=False, mode="promise_in_bounds")

@@ -1,0 +1,77 @@
+"""What every forecasting method is: a function of a model and one case."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from tdmjax.pk.case import Case
+from tdmjax.pk.numeric_model import NumericModel
+
+QUANTILE_SCORES = 1.6448536269514722 * np.array([-1.5, -1, -0.5, 0, 0.5, 1, 1.5])
+"""A distribution is reported by its quantiles at these standard normal scores."""
+LOWER, MEDIAN, UPPER = 1, 3, 5
+"""The positions of the 5%, 50% and 95% points among them."""
+
+
+class Label(NamedTuple):
+    """How results name one variant of a method."""
+
+    method: str
+    flat_coef: float | None = None
+    process_variance: float | None = None
+
+
+class Needs(NamedTuple):
+    """What a method asks of the engine.
+
+    Attributes
+    ----------
+    all_levels : every earlier level, whatever the study's `history` says.
+    covariates : those to put in the case. They are NaN until first recorded.
+    schemes : the only schemes under which it can run, or None for any.
+    broadcasts : whether its code also works with a trailing axis of cases. The engine then hands
+        it whole batches, which is faster on a CPU than the layout that `jax.vmap` chooses.
+    """
+
+    all_levels: bool = False
+    covariates: tuple[str, ...] = ()
+    schemes: tuple[str, ...] | None = None
+    broadcasts: bool = True
+
+
+class Forecast(NamedTuple):
+    """A method's answer for one case, with a leading axis over its variants.
+
+    Attributes
+    ----------
+    level : the point forecast in mg/L.
+    status : `Status` codes.
+    n_levels : how many levels were fitted.
+    quantiles : of the future measured level, at `QUANTILE_SCORES`.
+    eta : the estimated random effects.
+    per_fit, per_target, per_level : further columns for the tables of fits, of forecasts and of
+        fitted levels.
+    """
+
+    level: Float[Array, "variant target"]
+    status: Int[Array, " variant"]
+    n_levels: Int[Array, ""]
+    quantiles: Float[Array, "variant quantile target"] | None = None
+    eta: Float[Array, "variant eta"] | None = None
+    per_fit: Mapping[str, Float[Array, " variant"]] | None = None
+    per_target: Mapping[str, Float[Array, "variant target"]] | None = None
+    per_level: Mapping[str, Float[Array, "variant level"]] | None = None
+
+
+class Method(Protocol):
+    """A pytree whose leaves are its numbers, so that changing them compiles nothing anew."""
+
+    @property
+    def labels(self) -> Sequence[Label]: ...
+
+    @property
+    def needs(self) -> Needs: ...
+
+    def __call__(self, model: NumericModel, case: Case) -> Forecast: ...

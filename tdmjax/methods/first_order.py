@@ -1,0 +1,118 @@
+"""The Sawchuk-Zaske equations: one compartment, from two levels and no prior."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from tdmjax.methods.base import Forecast, Label, Needs
+from tdmjax.pk.case import Case, LastDose, Levels, Steps
+from tdmjax.pk.compartments import Amounts
+from tdmjax.pk.dosing import advance
+from tdmjax.pk.numeric_model import NumericModel
+from tdmjax.pk.simulate import walk
+from tdmjax.pk.small_algebra import dot, total
+from tdmjax.status import Status
+
+# Charted amounts this close are the same dose.
+_SAME_DOSE = 0.01
+
+
+class _Line(NamedTuple):
+    """ln C = intercept - k t, with t in hours since the start of the dose before each level."""
+
+    intercept: Array
+    k: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FirstOrder:
+    """k and V from the preceding occasion's levels, assuming steady state unless after a first dose.
+
+    The forecast starts from the last of those levels and adds the doses really given after it.
+    A trough drawn before the dose counts as one drawn an interval later. More than two levels are
+    joined by least squares on ln C, and any drawn during an infusion are passed over.
+    """
+
+    labels = (Label("first-order"),)
+    needs = Needs(schemes=("all",))
+
+    def __call__(self, model: NumericModel, case: Case) -> Forecast:
+        levels = case.levels
+        recent = levels.used & (levels.occasions_ago == 0)
+        measured = recent & (levels.value > 0) & (True if levels.cens is None else levels.cens == 0)
+        used = measured & (levels.dose.since >= levels.dose.duration - 1e-9)
+        line = _fit_line(levels, used)
+        dose = jax.tree.map(lambda field: _last(field, used), levels.dose)
+        volume = _volume(line, dose)
+        amount = volume * jnp.exp(line.intercept - line.k * dose.since)
+        level, swallowed = _forecast(case, used, amount, line.k, volume)
+        count = total(used.astype(jnp.int32))
+        changed = jnp.abs(levels.dose.amount - dose.amount) > _SAME_DOSE * dose.amount
+        reasons = {
+            Status.NEEDS_TWO_LEVELS: recent.sum(0) < 2,
+            Status.CENSORED_LEVEL: measured.sum(0) < 2,
+            Status.NOT_INTRAVENOUS: (used & levels.dose.to_depot).any(0) | swallowed,
+            Status.LEVEL_DURING_INFUSION: count < 2,
+            Status.IRREGULAR_DOSING: (used & changed).any(0) | (dose.duration >= dose.interval),
+            Status.LEVELS_NOT_FALLING: ~(line.k > 1e-9),
+        }
+        daily = jnp.where(jnp.isinf(dose.interval), jnp.nan, 24 * dose.amount / dose.interval)
+        columns = {"k": line.k, "V": volume, "AUC24": daily / (line.k * volume)}
+        return Forecast(
+            level=level[None],
+            status=jnp.select(list(reasons.values()), list(reasons), Status.OK)[None],
+            n_levels=count,
+            per_fit={name: value[None] for name, value in columns.items()},
+        )
+
+
+def _fit_line(levels: Levels, used: Array) -> _Line:
+    share = used / used.sum(0)
+    hours, logs = levels.dose.since, jnp.log(jnp.where(used, levels.value, 1.0))
+    mean_hours, mean_log = dot(share, hours), dot(share, logs)
+    centred = hours - mean_hours
+    k = -dot(share * centred, logs - mean_log) / dot(share * centred, centred)
+    return _Line(mean_log + k * mean_hours, k)
+
+
+def _volume(line: _Line, dose: LastDose) -> Array:
+    """V = (D / T) (1 - exp(-k T)) / (k (Cmax - Cmin exp(-k T))), with Cmin = 0 on a first dose."""
+    highest = jnp.exp(line.intercept - line.k * dose.duration)
+    lowest = jnp.exp(line.intercept - line.k * dose.interval)
+    exponent = line.k * dose.duration
+    kept = jnp.where(exponent > 0, -jnp.expm1(-exponent) / exponent, 1.0)
+    return dose.amount * kept / (highest - lowest * jnp.exp(-exponent))
+
+
+def _last(field: Array, used: Array) -> Array:
+    position = len(used) - 1 - used[::-1].argmax(0)
+    return jnp.take_along_axis(field, position[None], 0)[0]
+
+
+def _forecast(
+    case: Case, used: Array, amount: Array, k: Array, volume: Array
+) -> tuple[Array, Array]:
+    """Levels that follow from `amount` at the last used level, and whether a dose was oral."""
+
+    def on_step(state: tuple[Amounts, Array], step: Steps) -> tuple[Amounts, Array]:
+        amounts, swallowed = state
+        if step.to_depot is not None:
+            swallowed |= step.to_depot
+        as_given = step._replace(to_depot=None, fixed_rate=None, opens=None)
+        return advance(amounts, as_given, {"CL": k * volume, "V": volume}), swallowed
+
+    def on_sample(
+        state: tuple[Amounts, Array], restart: Array
+    ) -> tuple[tuple[Amounts, Array], Array]:
+        central = jnp.where(restart, amount, state[0].body[0])
+        return (Amounts((central,), None), state[1] & ~restart), central / volume
+
+    stops = jnp.concatenate([case.levels.samples.stop, case.targets.stop])
+    restarts = jnp.concatenate([used, jnp.zeros_like(case.targets.present)])
+    state = Amounts((amount,), None), jnp.zeros_like(amount, bool)
+    state, readings = walk(state, case.steps, stops, restarts, on_step, on_sample, stops[0])
+    return readings[len(used) :], state[1]

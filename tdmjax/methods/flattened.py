@@ -1,0 +1,62 @@
+"""Conventional and flattened MAP forecasts, which differ by one number."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float
+
+from tdmjax.inference.map import Fit, fit_map
+from tdmjax.inference.objective import marginal_deviance, without_impossible_levels
+from tdmjax.methods.base import Forecast, Label, Needs
+from tdmjax.pk.case import Case
+from tdmjax.pk.numeric_model import NumericModel
+from tdmjax.pk.simulate import predict_levels, predict_targets, typical_eta
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FlattenedMap:
+    """MAP forecasts with the prior term multiplied by each of `flat_coefs`, in descending order.
+
+    The coefficient 1 is `conventional`.
+
+    Attributes
+    ----------
+    with_marginal : whether to add the marginal deviance at the coefficient 1, to weigh models by.
+    """
+
+    flat_coefs: Float[Array, " coef"]
+    optimizer: optax.GradientTransformation | None = field(default=None, metadata={"static": True})
+    with_marginal: bool = field(default=False, metadata={"static": True})
+
+    needs = Needs()
+
+    @property
+    def labels(self) -> list[Label]:
+        return [
+            Label("conventional" if coef == 1 else "flattened", coef)
+            for coef in self.flat_coefs.tolist()
+        ]
+
+    def __call__(self, model: NumericModel, case: Case) -> Forecast:
+        fit = fit_map(model, case, self.flat_coefs, self.optimizer)
+        forecast = forecast_from(model, case, fit)
+        if not self.with_marginal:
+            return forecast
+        typical = predict_levels(model, case, typical_eta(model, case))
+        case = without_impossible_levels(model, case, typical)
+        at = (self.flat_coefs == 1).argmax()
+        marginal = marginal_deviance(model, case, fit.z[at], fit.objective[at])
+        column = jnp.full_like(fit.objective, jnp.nan).at[at].set(marginal)
+        return forecast._replace(per_fit={"objective": fit.objective, "marginal": column})
+
+
+def forecast_from(model: NumericModel, case: Case, fit: Fit) -> Forecast:
+    """The forecast at each of the fit's estimates."""
+    level = lax.map(lambda eta: predict_targets(model, case, eta), fit.eta)
+    return Forecast(
+        level, fit.status, fit.n_levels, eta=fit.eta, per_fit={"objective": fit.objective}
+    )

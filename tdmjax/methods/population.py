@@ -1,0 +1,30 @@
+"""The population model's own forecast, which sees no level."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from tdmjax.methods.base import Forecast, Label, Needs
+from tdmjax.pk.case import Case
+from tdmjax.pk.numeric_model import NumericModel
+from tdmjax.pk.simulate import predict_targets, typical_eta
+from tdmjax.status import Status
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Population:
+    """The typical patient with this patient's covariates and doses."""
+
+    labels = (Label("population"),)
+    needs = Needs()
+
+    def __call__(self, model: NumericModel, case: Case) -> Forecast:
+        eta = typical_eta(model, case)
+        return Forecast(
+            level=predict_targets(model, case, eta)[None],
+            status=jnp.full_like(case.fold, Status.OK)[None],
+            n_levels=jnp.zeros_like(case.fold),
+            eta=eta[None],
+        )

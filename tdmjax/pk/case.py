@@ -1,0 +1,119 @@
+"""What a method is given: one patient's history up to a cut-off, and the times to forecast.
+
+Shapes are those of one case. The engine may append an axis of cases to every array but `stop`
+and `spare`; code that only broadcasts and indexes leading axes then serves a whole batch.
+"""
+
+from typing import NamedTuple
+
+import jax
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Steps(NamedTuple):
+    """The dosing history, as `tdmjax.pk.timeline` cuts it. A step of zeros changes nothing.
+
+    Attributes
+    ----------
+    terms : the model's eta-free terms, from the covariates that hold during the step.
+    covariates : those that the method asked for, by the same timing rule.
+    bolus, rate, duration : the step's dose in mg, or in mg/h and hours.
+    period : the occasion, from 0, whose random effects apply.
+    dose_terms, dose_period : the same two at the dose's own record, for F and ALAG.
+    fixed_rate : whether bioavailability changes the duration rather than the rate.
+
+    The other fields are those of `Timeline`. One that nothing needs is None, and costs nothing.
+    """
+
+    terms: tuple[Float[Array, " step"], ...]
+    covariates: dict[str, Float[Array, " step"]]
+    span: Float[Array, " step"]
+    since: Float[Array, " step"]
+    bolus: Float[Array, " step"]
+    rate: Float[Array, " step"]
+    duration: Float[Array, " step"]
+    extra: Bool[Array, " step"]
+    steady: Bool[Array, " step"] | None = None
+    to_depot: Bool[Array, " step"] | None = None
+    period: Int[Array, " step"] | None = None
+    dose_terms: tuple[Float[Array, " step"], ...] | None = None
+    dose_period: Int[Array, " step"] | None = None
+    fixed_rate: Bool[Array, " step"] | None = None
+    opens: Bool[Array, " step"] | None = None
+
+
+class Samples(NamedTuple):
+    """When blood is drawn, in order of time. Padding comes last.
+
+    Attributes
+    ----------
+    stop : the number of steps that precede the sample.
+    present : False for padding.
+    time : hours since the course began.
+    terms, covariates, period : as in `Steps`, at the sample's own record.
+    """
+
+    stop: Int[Array, " sample"]
+    present: Bool[Array, " sample"]
+    time: Float[Array, " sample"]
+    terms: tuple[Float[Array, " sample"], ...]
+    covariates: dict[str, Float[Array, " sample"]]
+    period: Int[Array, " sample"] | None
+
+
+class LastDose(NamedTuple):
+    """The dose before each level: hours `since` it began, mg, hours, and hours from the one before.
+
+    The `interval` of a first dose is infinite.
+    """
+
+    since: Float[Array, " level"]
+    amount: Float[Array, " level"]
+    duration: Float[Array, " level"]
+    interval: Float[Array, " level"]
+    to_depot: Bool[Array, " level"]
+
+
+class Levels(NamedTuple):
+    """The measured levels up to the cut-off.
+
+    Attributes
+    ----------
+    value : mg/L, or the limit where censored. It is 1 for padding and for levels not `used`.
+    cens : 1 below the limit, -1 above it, otherwise 0. None where no level is censored.
+    used : whether the scheme lets the fit see this level.
+    weight : what the level counts for: 1, or less for an old one under a half-life.
+    occasions_ago : 0 for the occasion before the forecast, 1 for the one before that, and so on.
+    """
+
+    samples: Samples
+    value: Float[Array, " level"]
+    cens: Float[Array, " level"] | None
+    used: Bool[Array, " level"]
+    weight: Float[Array, " level"]
+    occasions_ago: Int[Array, " level"]
+    dose: LastDose
+
+
+class Case(NamedTuple):
+    """One patient-occasion pair. It has no field for the levels being forecast.
+
+    Attributes
+    ----------
+    fold : which part of the cohort the patient is in, for cross-fitting.
+    spare : an iterative method may give up, with `Status.UNFINISHED`, when no more than this
+        many cases of the batch still need it. The engine runs those again together.
+    """
+
+    steps: Steps
+    levels: Levels
+    targets: Samples
+    fold: Int[Array, ""]
+    spare: Int[Array, ""]
+
+
+def case_axes(batch: Case) -> Case:
+    """The axis of cases in each array of a batch, for `jax.vmap`."""
+    axes = jax.tree.map(lambda _: -1, batch)
+    levels = axes.levels._replace(samples=axes.levels.samples._replace(stop=None))
+    return axes._replace(levels=levels, targets=axes.targets._replace(stop=None), spare=None)

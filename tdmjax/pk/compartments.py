@@ -1,0 +1,163 @@
+"""Closed-form amounts in one to three compartments, with or without a depot.
+
+The linear system falls apart into *modes*: weighted sums y of the amounts, each of which follows
+the one-compartment equation dy/dt = input - rate y. So one formula serves every structure.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+Parameters = Mapping[str, Array]
+_PERIPHERALS = (("Q", "V2"), ("Q3", "V3"))
+
+
+class Amounts(NamedTuple):
+    """Drug (mg) in the central compartment and then each peripheral one, and in the depot."""
+
+    body: tuple[Array, ...]
+    depot: Array | None
+
+
+class Modes(NamedTuple):
+    """The same state by mode."""
+
+    values: tuple[Array, ...]
+    depot: Array | None
+
+
+class Disposition(NamedTuple):
+    """Rate constants (1/h): of each mode, to and from each peripheral, and of absorption."""
+
+    rates: tuple[Array, ...]
+    transfers: tuple[tuple[Array, Array], ...]
+    absorption: Array | None
+
+
+def disposition(parameters: Parameters) -> Disposition:
+    volume = parameters["V"]
+    transfers = [
+        (parameters[flow] / volume, parameters[flow] / parameters[size])
+        for flow, size in _PERIPHERALS
+        if flow in parameters
+    ]
+    if len(transfers) == 2:
+        transfers[1] = (transfers[1][0], _apart_from(transfers[1][1], transfers[0][1]))
+    solve = (_one_rate, _two_rates, _three_rates)[len(transfers)]
+    rates = solve(parameters["CL"] / volume, *transfers)
+    return Disposition(rates, tuple(transfers), parameters.get("KA"))
+
+
+def _apart_from(rate: Array, other: Array) -> Array:
+    """Two peripherals that return drug at the same rate have a mode with no central part."""
+    return jnp.where(jnp.abs(rate - other) < 1e-7 * other, rate * (1 + 3e-7), rate)
+
+
+def _one_rate(k10: Array) -> tuple[Array, ...]:
+    return (k10,)
+
+
+def _two_rates(k10: Array, transfer: tuple[Array, Array]) -> tuple[Array, ...]:
+    k12, k21 = transfer
+    fast = (k10 + k12 + k21 + jnp.sqrt((k10 + k12 - k21) ** 2 + 4 * k12 * k21)) / 2
+    return fast, k10 * k21 / fast  # from the product of the roots, which does not cancel
+
+
+def _three_rates(
+    k10: Array, second: tuple[Array, Array], third: tuple[Array, Array]
+) -> tuple[Array, ...]:
+    """Roots of x^3 - a x^2 + b x - c: the largest by Viete's cosine, the others by deflation."""
+    (k12, k21), (k13, k31) = second, third
+    a = k10 + k12 + k13 + k21 + k31
+    b = k10 * (k21 + k31) + k21 * k31 + k12 * k31 + k13 * k21
+    c = k10 * k21 * k31
+    radius = jnp.sqrt(a**2 - 3 * b) / 3
+    cosine = (a**3 / 27 - a * b / 6 + c / 2) / radius**3
+    fast = a / 3 + 2 * radius * jnp.cos(jnp.arccos(jnp.clip(cosine, -1, 1 - 1e-16)) / 3)
+    product = c / fast
+    half_sum = (b - product) / (2 * fast)
+    middle = half_sum + jnp.sqrt(half_sum**2 - product)
+    return fast, middle, product / middle
+
+
+def to_modes(system: Disposition, amounts: Amounts) -> Modes:
+    """y = A1 + sum_j A_j kj1 / (kj1 - rate): the left eigenvectors."""
+    central, *peripherals = amounts.body
+    pairs = list(zip(peripherals, system.transfers, strict=True))
+    values = (
+        sum((amount * back * (1 / (back - rate)) for amount, (_, back) in pairs), central)
+        for rate in system.rates
+    )
+    return Modes(tuple(values), amounts.depot)
+
+
+def to_amounts(system: Disposition, modes: Modes) -> Amounts:
+    """The inverse of `to_modes`, by the right eigenvectors (1, k1j / (kj1 - rate))."""
+    shares = []
+    for rate, value in zip(system.rates, modes.values, strict=True):
+        gaps = [(out, back, 1 / (back - rate)) for out, back in system.transfers]
+        central = value / (1 + sum(out * back * gap**2 for out, back, gap in gaps))
+        shares.append([central, *(central * out * gap for out, _, gap in gaps)])
+    return Amounts(
+        tuple(sum(rest, first) for first, *rest in zip(*shares, strict=True)), modes.depot
+    )
+
+
+def add_bolus(modes: Modes, central: ArrayLike, depot: ArrayLike) -> Modes:
+    return Modes(
+        tuple(value + central for value in modes.values),
+        None if modes.depot is None else modes.depot + depot,
+    )
+
+
+def evolve(
+    system: Disposition, modes: Modes, hours: Array, central: ArrayLike = 0, depot: ArrayLike = 0
+) -> Modes:
+    """The state after `hours` of infusion at these rates (mg/h) into the two compartments.
+
+    y(t) = R / k + (y(0) - R / k) exp(-k t), plus what the depot's excess over its own plateau
+    releases. A zero duration changes nothing.
+    """
+    values = [
+        _approach(value, central + depot, rate, hours)
+        for value, rate in zip(modes.values, system.rates, strict=True)
+    ]
+    if modes.depot is None or system.absorption is None:
+        return Modes(tuple(values), None)
+    release = system.absorption * modes.depot - depot
+    absorbed = (release * _convolution(rate, system.absorption, hours) for rate in system.rates)
+    return Modes(
+        tuple(value + more for value, more in zip(values, absorbed, strict=True)),
+        _approach(modes.depot, depot, system.absorption, hours),
+    )
+
+
+def repeat_for_ever(system: Disposition, once: Modes, interval: Array) -> Modes:
+    """The steady state of an input that leaves `once` after one `interval`: a geometric series."""
+    values, depot = once
+    if depot is not None and system.absorption is not None:
+        depot = depot / -jnp.expm1(-system.absorption * interval)
+        carried = evolve(system, Modes(tuple(0 * value for value in values), depot), interval)
+        values = tuple(new + old for new, old in zip(values, carried.values, strict=True))
+    lost = (-jnp.expm1(-rate * interval) for rate in system.rates)
+    return Modes(tuple(value / share for value, share in zip(values, lost, strict=True)), depot)
+
+
+def _approach(value: Array, inflow: ArrayLike, rate: Array, hours: Array) -> Array:
+    remaining = jnp.exp(-rate * hours)
+    if isinstance(inflow, int):  # a literal 0: XLA may not drop 0 / rate, which could be NaN
+        return value * remaining
+    return value * remaining + inflow * (1 / rate) * (1 - remaining)
+
+
+def _convolution(rate: Array, absorption: Array, hours: Array) -> Array:
+    """(exp(-k t) - exp(-ka t)) / (ka - k), by its series where the two rates nearly meet."""
+    remaining = jnp.exp(-rate * hours)
+    gap = (absorption - rate) * hours
+    near = jnp.abs(gap) < 1e-3
+    small = jnp.where(near, gap, 0.0)
+    series = hours * remaining * (1 - small / 2 * (1 - small / 3 * (1 - small / 4)))
+    exact = (remaining - jnp.exp(-absorption * hours)) / jnp.where(near, 1.0, absorption - rate)
+    return jnp.where(near, series, exact)

@@ -1,0 +1,82 @@
+"""One step of a dosing history: wait for the lag, give the dose, then let the rest elapse."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from tdmjax.pk.case import Steps
+from tdmjax.pk.compartments import (
+    Amounts,
+    Disposition,
+    Modes,
+    Parameters,
+    add_bolus,
+    disposition,
+    evolve,
+    repeat_for_ever,
+    to_amounts,
+    to_modes,
+)
+
+# A lagged dose that falls this close after a record counts as at that record, and precedes it.
+TIE_HOURS = 1e-9
+
+
+def advance(amounts: Amounts, step: Steps, parameters: Parameters) -> Amounts:
+    """The amounts at the end of one step, from those at its start."""
+    system = disposition(parameters)
+    moving = jax.tree.map(lambda amount: jnp.where(step.extra, 0.0, amount), amounts)
+    modes = _give_dose(system, to_modes(system, moving), step, parameters)
+    if step.steady is not None:
+        repeated = repeat_for_ever(system, modes, jnp.where(step.steady, step.span, 1.0))
+        modes = jax.tree.map(lambda a, b: jnp.where(step.steady, a, b), repeated, modes)
+    return jax.tree.map(
+        lambda new, held: jnp.where(step.extra, new + held, new), to_amounts(system, modes), amounts
+    )
+
+
+def by_compartment(values: Any, name: str, to_depot: Any, absent: float, xp: Any = jnp) -> Any:
+    """F or ALAG of the compartment that a dose enters. A depot is 1, which makes central 2."""
+    first = values.get(f"{name}1", absent)
+    return first if to_depot is None else xp.where(to_depot, first, values.get(f"{name}2", absent))
+
+
+def _give_dose(system: Disposition, modes: Modes, step: Steps, parameters: Parameters) -> Modes:
+    bolus, rate, duration = _available(step, parameters)
+    left, span = duration - step.since, step.span
+    if step.opens is not None:
+        start = by_compartment(parameters, "ALAG", step.to_depot, 0.0) - step.since
+        arrives = (step.opens | (start > TIE_HOURS)) & (start <= span + TIE_HOURS)
+        wait = _clip(start, span)
+        modes = evolve(system, modes, wait)
+        bolus, left, span = jnp.where(arrives, bolus, 0.0), start + duration - wait, span - wait
+    running = _clip(left, span)
+    modes = add_bolus(modes, *_routed(bolus, step))
+    modes = evolve(system, modes, running, *_routed(rate, step))
+    return evolve(system, modes, span - running)
+
+
+def _available(step: Steps, parameters: Parameters) -> tuple[Array, Array, Array]:
+    """Bolus, rate and duration after bioavailability. As in NONMEM, a given rate is kept."""
+    if step.fixed_rate is None:
+        return step.bolus, step.rate, step.duration
+    share = by_compartment(parameters, "F", step.to_depot, 1.0)
+    return (
+        step.bolus * share,
+        jnp.where(step.fixed_rate, step.rate, step.rate * share),
+        jnp.where(step.fixed_rate, step.duration * share, step.duration),
+    )
+
+
+def _routed(dose: Array, step: Steps) -> tuple[Array, Array | int]:
+    """What goes to the central compartment, and what to the depot."""
+    if step.to_depot is None:
+        return dose, 0
+    return jnp.where(step.to_depot, 0.0, dose), jnp.where(step.to_depot, dose, 0.0)
+
+
+def _clip(hours: Array, span: Array) -> Array:
+    # Not jnp.clip, which halves the derivative at a tie, and a lag often ties with a sample.
+    return jnp.where(hours > 0, jnp.where(hours < span, hours, span), 0.0)

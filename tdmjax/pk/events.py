@@ -1,0 +1,99 @@
+"""Written records and the doses that they imply, in the order in which they take effect."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tdmjax.pk.ragged import Index, spread, starts
+
+# Times are compared as whole ticks, so that 0.3 + 7.9 and 8.2 are the same instant.
+TICKS_PER_HOUR = 10_000_000
+
+
+class Records(NamedTuple):
+    """Columns of `Cohort.events`, for many courses end to end."""
+
+    course: np.ndarray
+    clock: np.ndarray
+    evid: np.ndarray
+    amt: np.ndarray
+    rate: np.ndarray
+    dur: np.ndarray
+    addl: np.ndarray
+    ii: np.ndarray
+    ss: np.ndarray
+    cmt: np.ndarray
+
+
+class Events(NamedTuple):
+    """Records and implied doses together.
+
+    Attributes
+    ----------
+    source : the record itself, or the one whose ADDL implies this dose.
+    record : the latest written record, which is the event itself unless it is implied.
+    tick : the time on one axis along which all courses lie end to end.
+    empties : whether the event is a reset or a steady state that replaces what went before.
+    of_record : for each written record, its event.
+    """
+
+    source: Index
+    record: Index
+    clock: np.ndarray
+    tick: Index
+    is_dose: np.ndarray
+    empties: np.ndarray
+    opens_course: np.ndarray
+    of_record: Index
+
+
+def to_ticks(hours: np.ndarray) -> Index:
+    return np.rint(hours * TICKS_PER_HOUR).astype(np.int64)
+
+
+def expand(records: Records) -> Events:
+    """Put each implied dose in its place: before any record written for the same time."""
+    opens = starts(records.course)
+    empties = (records.evid >= 3) | (records.ss == 1)
+    is_dose = (records.evid == 1) | (records.evid == 4)
+    tick = _one_axis(records.clock, opens)
+    own = np.arange(len(tick))
+    written = Events(own, own, records.clock, tick, is_dose, empties, opens, own)
+    return _with_implied_doses(written, records) if records.addl.any() else written
+
+
+def _one_axis(clock: np.ndarray, opens: np.ndarray) -> Index:
+    gaps = np.diff(to_ticks(clock), prepend=0)
+    gaps[opens] = 1
+    return np.cumsum(gaps)
+
+
+def last_of_episode(events: Events, which: Index) -> Index:
+    """The event that cancels what `which` began: the next to empty, or the course's last."""
+    ends = np.flatnonzero(events.empties | np.append(events.opens_course[1:], True))
+    following = ends[np.minimum(np.searchsorted(ends, which, side="right"), len(ends) - 1)]
+    is_last = np.append(events.opens_course, True)[which + 1]
+    return np.where(is_last, which, following)
+
+
+def _with_implied_doses(written: Events, records: Records) -> Events:
+    parents = np.flatnonzero(records.addl)
+    room = written.tick[last_of_episode(written, parents)] - written.tick[parents]
+    fitting = ((room + 0.5) / (records.ii[parents] * TICKS_PER_HOUR)).astype(np.int64)
+    group, position = spread(np.minimum(records.addl[parents], fitting))
+    delay = (position + 1) * records.ii[parents][group]
+    parent = parents[group]
+    tick = written.tick[parent] + np.clip(to_ticks(delay), 1, room[group])
+    order = np.argsort(tick, kind="stable")
+    parent, tick, delay = parent[order], tick[order], delay[order]
+    before = np.searchsorted(written.tick, tick)
+    clock = np.minimum(written.clock[parent] + delay, written.clock[before])
+    implied = (parent, before - 1, clock, tick, True, False, False)
+    merged = (np.insert(old, before, new) for old, new in zip(written, implied, strict=False))
+    moved = np.cumsum(np.bincount(before, minlength=len(written.tick)))
+    return Events._make([*merged, written.of_record + moved])
+
+
+def infusion_hours(records: Records) -> np.ndarray:
+    """How long each record's dose runs, before any bioavailability. A bolus takes no time."""
+    return np.divide(records.amt, records.rate, out=records.dur.copy(), where=records.rate > 0)

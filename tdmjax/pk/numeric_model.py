@@ -1,0 +1,72 @@
+"""A population model as compiled code sees it: numbers are leaves, the structure is static."""
+
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from tdmjax.model.population import PopulationModel, Structure
+from tdmjax.pk.small_algebra import dot
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NumericModel:
+    """Models that differ only in their numbers share one compilation.
+
+    The vector `eta` holds the model's `n_etas` random effects. With between-occasion variability
+    it goes on with a deviation for each of `occasion_etas` on the first occasion, then on the
+    second, and so on.
+
+    Attributes
+    ----------
+    cholesky : lower triangular, with eta = cholesky @ z for a standard normal z.
+    likelihood : whether the objective has its ln(variance) term: 1 or 0.
+    """
+
+    cholesky: Float[Array, "eta eta"]
+    additive_sd: Float[Array, ""]
+    proportional_sd: Float[Array, ""]
+    log_sd: Float[Array, ""]
+    likelihood: Float[Array, ""]
+    structure: Structure = field(metadata={"static": True})
+    error_form: str = field(metadata={"static": True})
+    n_etas: int = field(metadata={"static": True})
+    occasion_etas: tuple[int, ...] = field(metadata={"static": True})
+
+    def eta(self, z: Float[Array, "eta ..."]) -> Float[Array, "eta ..."]:
+        """Random effects from their standardised form."""
+        columns = self.cholesky.T.reshape(self.cholesky.shape + (1,) * (z.ndim - 1))
+        return dot(columns, z[:, None])
+
+
+def numeric_model(
+    model: PopulationModel, *, likelihood: bool = True, periods: int = 1
+) -> NumericModel:
+    """`model` for cases that span at most `periods` occasions."""
+    varying = np.flatnonzero(np.diag(model.occasion_omega))
+    between = model.omega if model.etas else np.zeros((1, 1))  # arrays may not be empty
+    within = np.kron(np.eye(periods), model.occasion_omega[np.ix_(varying, varying)])
+    omega = np.zeros((len(between) + len(within),) * 2)
+    omega[: len(between), : len(between)] = between
+    omega[len(between) :, len(between) :] = within
+    error = model.error
+    numbers = (error.additive_sd, error.proportional_sd, error.log_sd, likelihood)
+    return NumericModel(
+        *(np.asarray(value, np.float64) for value in (_cholesky(omega), *numbers)),  # type: ignore[arg-type]
+        structure=model.structure,
+        error_form=error.form,
+        n_etas=len(between),
+        occasion_etas=tuple(varying.tolist()),
+    )
+
+
+def _cholesky(omega: np.ndarray) -> np.ndarray:
+    """The Cholesky factor, with a zero column where a variance is 0 or a correlation is 1."""
+    factor = np.zeros_like(omega)
+    for j in range(len(omega)):
+        column = omega[j:, j] - factor[j:, :j] @ factor[j, :j]
+        if column[0] > 1e-12 * omega[j, j]:
+            factor[j:, j] = column / np.sqrt(column[0])
+    return factor

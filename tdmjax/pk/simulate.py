@@ -1,0 +1,117 @@
+"""Concentrations along a case's history, for given random effects."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from tdmjax.model.population import DOSE_PARAMETERS
+from tdmjax.pk.case import Case, Samples, Steps
+from tdmjax.pk.compartments import Amounts, Parameters
+from tdmjax.pk.dosing import advance
+from tdmjax.pk.numeric_model import NumericModel
+from tdmjax.pk.small_algebra import total
+
+State = TypeVar("State")
+
+# The timeline must know how long a dose can go on arriving, so an individual's lag and
+# bioavailability are held to this multiple of their typical values.
+DOSE_PARAMETER_CAP = 50.0
+
+
+def walk(
+    state: State,
+    steps: Steps,
+    stops: Int[Array, " sample"],
+    samples: Any,
+    on_step: Callable[[State, Steps], State],
+    on_sample: Callable[[State, Any], tuple[State, Any]],
+    start: Int[Array, ""] | int = 0,
+) -> tuple[State, Any]:
+    """Carry `state` through the steps from `start`, pausing at each stop for one of `samples`.
+
+    The loop runs to a traced length, so one compilation serves histories of any length. That
+    rules out reverse-mode derivatives; forward mode is the cheaper one for a few etas anyway.
+    """
+
+    def one_step(index: Array, state: State) -> State:
+        return on_step(state, jax.tree.map(lambda field: _row(field, index), steps))
+
+    def one_leg(carry: tuple[State, Array], leg: tuple[Array, Any]) -> tuple[Any, Any]:
+        (state, begin), (stop, sample) = carry, leg
+        state, reading = on_sample(lax.fori_loop(begin, stop, one_step, state), sample)
+        return (state, stop), reading
+
+    (state, _), readings = lax.scan(
+        one_leg, (state, jnp.asarray(start, stops.dtype)), (stops, samples)
+    )
+    return state, readings
+
+
+def _row(field: Array, index: Array) -> Array:
+    return lax.dynamic_index_in_dim(field, index, keepdims=False, allow_negative_indices=False)
+
+
+def empty_body(model: NumericModel, shape: tuple[int, ...]) -> Amounts:
+    none = jnp.zeros(shape)
+    return Amounts((none,) * model.structure.compartments, none if model.structure.oral else None)
+
+
+def individual_parameters(
+    model: NumericModel, multipliers: Float[Array, "eta ..."], at: Steps | Samples
+) -> Parameters:
+    """PK parameters during one step or at one sample, given `multipliers` = exp(eta)."""
+    parameters = model.structure.parameters(at.terms, _on(model, multipliers, at.period), jnp)
+    if isinstance(at, Samples) or at.dose_terms is None:
+        return parameters
+    own = model.structure.parameters(at.dose_terms, _on(model, multipliers, at.dose_period), jnp)
+    typical = model.structure.parameters(at.dose_terms, [1.0] * model.n_etas, jnp)
+    return parameters | {
+        name: jnp.minimum(own[name], DOSE_PARAMETER_CAP * typical[name])
+        for name in DOSE_PARAMETERS
+        if name in own
+    }
+
+
+def _on(model: NumericModel, multipliers: Array, period: Array | None) -> list[Array]:
+    """Each eta's multiplier on one occasion."""
+    combined = [multipliers[j] for j in range(model.n_etas)]
+    for position, j in enumerate(model.occasion_etas):
+        by_period = multipliers[model.n_etas + position :: len(model.occasion_etas)]
+        periods = jnp.arange(len(by_period)).reshape((-1,) + (1,) * (by_period.ndim - 1))
+        combined[j] = combined[j] * total(jnp.where(periods == period, by_period, 0.0))
+    return combined
+
+
+def concentrations(
+    model: NumericModel, steps: Steps, samples: Samples, eta: Float[Array, "eta ..."]
+) -> Float[Array, "sample ..."]:
+    """The concentration (mg/L) at each sample."""
+    multipliers = jnp.exp(eta)
+
+    def on_step(amounts: Amounts, step: Steps) -> Amounts:
+        return advance(amounts, step, individual_parameters(model, multipliers, step))
+
+    def on_sample(amounts: Amounts, sample: Samples) -> tuple[Amounts, Array]:
+        return amounts, amounts.body[0] / individual_parameters(model, multipliers, sample)["V"]
+
+    amounts = empty_body(model, jnp.broadcast_shapes(eta.shape[1:], steps.span.shape[1:]))
+    return walk(amounts, steps, samples.stop, samples, on_step, on_sample)[1]
+
+
+def predict_levels(model: NumericModel, case: Case, eta: Array) -> Float[Array, "level ..."]:
+    """The concentration (mg/L) at each of the case's measured levels."""
+    return concentrations(model, case.steps, case.levels.samples, eta)
+
+
+def predict_targets(model: NumericModel, case: Case, eta: Array) -> Float[Array, "target ..."]:
+    """The concentration (mg/L) at each time to be forecast."""
+    return concentrations(model, case.steps, case.targets, eta)
+
+
+def typical_eta(model: NumericModel, case: Case) -> Float[Array, "eta ..."]:
+    """Random effects of zero."""
+    return jnp.zeros((len(model.cholesky), *case.fold.shape))

@@ -1,0 +1,57 @@
+"""Linear algebra on a few random effects, along the leading axes.
+
+`jnp.dot` and `jnp.linalg` want the batch first, which leaves a CPU's vector units with rows of
+two numbers. Written out like this, every operation runs along the trailing axis of cases.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+_UNROLLED = 8
+
+
+def total(values: Float[Array, "n ..."]) -> Float[Array, "..."]:
+    """The sum over the leading axis. A short one is written out, so that XLA can fuse it."""
+    if len(values) > _UNROLLED:
+        return values.sum(axis=0)
+    return sum((values[i] for i in range(1, len(values))), values[0])
+
+
+def dot(left: Float[Array, "n ..."], right: Float[Array, "n ..."]) -> Float[Array, "..."]:
+    return total(left * right)
+
+
+def identity(like: Float[Array, "n ..."]) -> Float[Array, "n n ..."]:
+    """The identity matrix, shaped to broadcast against matrices over the vectors `like`."""
+    return jnp.eye(len(like)).reshape((len(like),) * 2 + (1,) * (like.ndim - 1))
+
+
+def factorize(
+    matrix: Float[Array, "n n ..."],
+) -> tuple[list[Array], list[Array], Bool[Array, "..."]]:
+    """L D L' of a symmetric matrix: L's columns below the diagonal, D, and whether D > 0.
+
+    A negative pivot is made positive, which turns a Newton step on a ridge downhill.
+    """
+    columns, pivots, positive = [], [], jnp.bool_(True)
+    while len(matrix):
+        positive &= matrix[0, 0] > 0
+        pivots.append(jnp.abs(matrix[0, 0]))
+        columns.append(matrix[0, 1:] / pivots[-1])
+        matrix = matrix[1:, 1:] - columns[-1][:, None] * matrix[0, 1:]
+    return columns, pivots, positive
+
+
+def solve(
+    matrix: Float[Array, "n n ..."], vector: Float[Array, "n ..."]
+) -> tuple[Float[Array, "n ..."], Bool[Array, "..."]]:
+    """inv(matrix) @ vector through `factorize`, and whether the matrix was positive definite."""
+    columns, pivots, positive = factorize(matrix)
+    scaled = []
+    for column, pivot in zip(columns, pivots, strict=True):
+        scaled.append(vector[0] / pivot)
+        vector = vector[1:] - column * vector[0]
+    solution: list[Array] = []
+    for column, entry in zip(columns[::-1], scaled[::-1], strict=True):
+        solution.insert(0, entry - sum(column[i] * known for i, known in enumerate(solution)))
+    return jnp.stack(solution), positive

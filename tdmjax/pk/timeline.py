@@ -1,0 +1,154 @@
+"""Dosing histories cut into steps that all have one form, so that one loop can simulate them.
+
+A step runs from one event to the next, and holds at most one dose. Superposition supplies the
+rest: a second dose that is active over the same hours gets an *extra* step, whose drug is added
+to the amounts without moving them on in time. A steady-state record gets extra steps for the
+doses of one earlier interval, and a reset is a step so long that no drug outlasts it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tdmjax.pk.events import Events, Records, last_of_episode, to_ticks
+from tdmjax.pk.ragged import Index, earliest, spread
+
+FOREVER = 1e30
+"""The span of a reset, in hours."""
+
+NO_DOSE = -1
+# An infusion at constant steady state is one that began this many hours ago and is still running.
+LONG_AGO = 1e6
+
+
+class Timeline(NamedTuple):
+    """The steps of many courses, end to end.
+
+    Attributes
+    ----------
+    event : the event at which the step starts.
+    dose : the record of its dose, or `NO_DOSE`.
+    since : hours from that dose to the start of the step.
+    span : hours that the step lasts.
+    opens : whether it is the first step of its dose.
+    extra : whether it only adds its dose.
+    steady : whether it has been repeated for ever.
+    """
+
+    event: Index
+    dose: Index
+    since: np.ndarray
+    span: np.ndarray
+    opens: np.ndarray
+    extra: np.ndarray
+    steady: np.ndarray
+
+
+def build_timeline(records: Records, events: Events, reach: np.ndarray) -> Timeline:
+    """The steps of every course. `reach` bounds the hours until each record's dose is all in."""
+    resets = np.flatnonzero(events.empties & ~events.opens_course)
+    earlier = _earlier_doses(records, reach)
+    parts = [
+        _steps(resets, span=FOREVER),
+        _constant_infusions(records, events),
+        _repeated_intervals(records, events, earlier),
+        _elapsing_steps(records, events, reach, earlier),
+    ]
+    return _in_order(parts)
+
+
+def covariate_records(timeline: Timeline, events: Events, timing: str) -> Index:
+    """The record whose covariates hold during each step. A steady state takes its own record's."""
+    if timing == "previous":
+        return events.record[timeline.event]
+    written = np.zeros(len(events.record), bool)
+    written[events.of_record] = True
+    return events.record[earliest(written)][timeline.event + ~timeline.steady]
+
+
+def _steps(event: Index, **fields: np.ndarray | float) -> Timeline:
+    idle = {"dose": NO_DOSE, "since": 0.0, "opens": False, "extra": False, "steady": False}
+    filled = {name: np.broadcast_to(value, len(event)) for name, value in (idle | fields).items()}
+    return Timeline(event, **filled)
+
+
+def _in_order(parts: list[Timeline]) -> Timeline:
+    """Parts merged by event; within an event, the earlier part comes first."""
+    filled = [part for part in parts if len(part.event)] or parts[:1]
+    joined = [np.concatenate(columns) for columns in zip(*filled, strict=True)]
+    if (np.diff(joined[0]) >= 0).all():
+        return Timeline(*joined)
+    order = np.argsort(joined[0], kind="stable")
+    return Timeline(*(column[order] for column in joined))
+
+
+def _constant_infusions(records: Records, events: Events) -> Timeline:
+    dose = np.flatnonzero((records.ss > 0) & (records.ii == 0))
+    event = events.of_record[dose]
+    return _steps(event, dose=dose, since=LONG_AGO, span=1.0, extra=True, steady=True)
+
+
+class _EarlierDoses(NamedTuple):
+    """The doses that a steady-state `record` implies, 1, 2, ... `intervals` before itself."""
+
+    record: Index
+    intervals: Index
+
+
+def _earlier_doses(records: Records, reach: np.ndarray) -> _EarlierDoses:
+    steady = np.flatnonzero((records.ss > 0) & (records.ii > 0))
+    counts = np.maximum(np.ceil(reach[steady] / records.ii[steady]), 1).astype(np.int64)
+    group, position = spread(counts)
+    return _EarlierDoses(steady[group], position + 1)
+
+
+def _repeated_intervals(records: Records, events: Events, earlier: _EarlierDoses) -> Timeline:
+    interval = records.ii[earlier.record]
+    return _steps(
+        events.of_record[earlier.record],
+        dose=earlier.record,
+        since=(earlier.intervals - 1) * interval,
+        span=interval,
+        opens=earlier.intervals == 1,
+        extra=True,
+        steady=True,
+    )
+
+
+def _elapsing_steps(
+    records: Records, events: Events, reach: np.ndarray, earlier: _EarlierDoses
+) -> Timeline:
+    span = np.append(np.diff(events.clock), 0.0)
+    span[:-1][events.opens_course[1:]] = 0.0
+    given = np.flatnonzero(events.is_dose)
+    given = given[records.amt[events.source[given]] > 0]
+    ago = earlier.intervals * records.ii[earlier.record]
+    dosed = _in_order(
+        [
+            _while_active(events, span, reach, given, np.zeros(len(given))),
+            _while_active(events, span, reach, events.of_record[earlier.record], ago),
+        ]
+    )
+    idle = span > 0
+    idle[dosed.event] = False
+    extra = np.diff(dosed.event, prepend=-1) == 0
+    return _in_order([dosed._replace(extra=extra), _steps(np.flatnonzero(idle), span=span[idle])])
+
+
+def _while_active(
+    events: Events, span: np.ndarray, reach: np.ndarray, first: Index, ago: np.ndarray
+) -> Timeline:
+    """A step for each event from `first` on, while the dose given `ago` hours earlier goes in."""
+    dose = events.source[first]
+    end = np.searchsorted(events.tick, events.tick[first] + to_ticks(reach[dose] - ago))
+    end = np.minimum(np.maximum(end, first + (ago == 0)), last_of_episode(events, first))
+    group, position = spread(np.maximum(end - first, 0))
+    first, ago = first[group], ago[group]
+    event = first + position
+    return _steps(
+        event,
+        dose=dose[group],
+        since=events.clock[event] - events.clock[first] + ago,
+        span=span[event],
+        opens=(position == 0) & (ago == 0),
+    )
