@@ -207,14 +207,14 @@ def _within(model: NumericModel, step: Array, tolerance: float) -> Bool[Array, "
     return dot(in_eta, in_eta) < tolerance**2
 
 
-def _index(table: Array, row: Array) -> Array:
-    return jnp.expand_dims(row, range(table.ndim - row.ndim))
-
-
 def _at(table: Array, row: Array) -> Array:
-    return jnp.take_along_axis(table, _index(table, row), 0, mode="promise_in_bounds")[0]
+    """Each case's own row of `table`."""
+    index = jnp.expand_dims(row, range(table.ndim - row.ndim))
+    return jnp.take_along_axis(table, index, 0, mode="promise_in_bounds")[0]
 
 
 def _put(table: Array, row: Array, entry: Array) -> Array:
-    index = _index(table, row)
-    return jnp.put_along_axis(table, index, entry[None], 0, inplace=False, mode="promise_in_bounds")
+    """`table` with each case's own row replaced."""
+    if row.ndim:
+        return jax.vmap(_put, -1, -1)(table, row, entry)
+    return table.at[row].set(entry, mode="promise_in_bounds")
