@@ -41,6 +41,14 @@ class Needs(NamedTuple):
     broadcasts: bool = True
 
 
+class Columns(NamedTuple):
+    """The names in a method's `per_fit`, `per_target` and `per_level`, which tables make room for."""
+
+    per_fit: tuple[str, ...] = ()
+    per_target: tuple[str, ...] = ()
+    per_level: tuple[str, ...] = ()
+
+
 class Forecast(NamedTuple):
     """A method's answer for one case, with a leading axis over its variants.
 
@@ -73,5 +81,8 @@ class Method(Protocol):
 
     @property
     def needs(self) -> Needs: ...
+
+    @property
+    def columns(self) -> Columns: ...
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast: ...

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from tdmjax.methods.base import Forecast, Label, Needs
+from tdmjax.methods.base import Columns, Forecast, Label, Needs
 from tdmjax.pk.case import Case, LastDose, Levels, Steps
 from tdmjax.pk.compartments import Amounts
 from tdmjax.pk.dosing import advance
@@ -39,6 +39,7 @@ class FirstOrder:
 
     labels = (Label("first-order"),)
     needs = Needs(schemes=("all",))
+    columns = Columns(per_fit=("k", "V", "AUC24"))
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast:
         levels = case.levels

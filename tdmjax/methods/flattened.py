@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from tdmjax.inference.map import Fit, fit_map
 from tdmjax.inference.objective import marginal_deviance, without_impossible_levels
-from tdmjax.methods.base import Forecast, Label, Needs
+from tdmjax.methods.base import Columns, Forecast, Label, Needs
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import predict_levels, predict_targets, typical_eta
@@ -40,6 +40,10 @@ class FlattenedMap:
             Label("conventional" if coef == 1 else "flattened", coef)
             for coef in self.flat_coefs.tolist()
         ]
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(per_fit=("objective", "marginal")[: 1 + self.with_marginal])
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast:
         fit = fit_map(model, case, self.flat_coefs, self.optimizer)

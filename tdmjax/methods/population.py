@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from tdmjax.methods.base import Forecast, Label, Needs
+from tdmjax.methods.base import Columns, Forecast, Label, Needs
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import predict_targets, typical_eta
@@ -19,6 +19,7 @@ class Population:
 
     labels = (Label("population"),)
     needs = Needs()
+    columns = Columns()
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast:
         eta = typical_eta(model, case)
