@@ -28,6 +28,39 @@ STANDARD_COVARIATES = {
     "PNA": _age("day", (0, 45700)),
 }
 
+HOURS = {"h": 1.0, "min": 1 / 60, "sec": 1 / 3600, "day": 24.0, "week": 168.0}
+MILLIGRAMS = {"mg": 1.0, "g": 1e3, "ug": 1e-3, "ng": 1e-6}
+MILLIGRAMS_PER_HOUR = {
+    f"{mass}/{time}": milligrams / hours
+    for mass, milligrams in MILLIGRAMS.items()
+    for time, hours in HOURS.items()
+}
+MILLIGRAMS_PER_LITRE = {
+    "mg/L": 1.0,
+    "ug/mL": 1.0,
+    "ng/mL": 1e-3,
+    "ug/L": 1e-3,
+    "mg/dL": 10.0,
+    "g/L": 1e3,
+}
+
+_SPELLINGS = {
+    **dict.fromkeys(["hr", "hour"], "h"),
+    **dict.fromkeys(["y", "yr"], "year"),
+    **dict.fromkeys(["inch", "inche"], "in"),
+    **dict.fromkeys(["mcg", "ugram"], "ug"),
+    **dict.fromkeys(["gm", "gram"], "g"),
+    "second": "sec",
+    "minute": "min",
+    "d": "day",
+    "wk": "week",
+    "mo": "month",
+    "milligram": "mg",
+    "kilogram": "kg",
+    "pound": "lb",
+    "mcmol": "umol",
+}
+
 
 def unit_factor(factors: dict[str, float], unit: str) -> float | None:
     """The factor of `unit`, however it is spelt, or None if `factors` does not have it."""
@@ -36,4 +69,5 @@ def unit_factor(factors: dict[str, float], unit: str) -> float | None:
 
 def _plain(unit: str) -> str:
     text = unit.casefold().replace(" ", "").replace("\N{GREEK SMALL LETTER MU}", "u")
-    return text.replace("micro", "u").removesuffix("s")
+    parts = (part.removesuffix("s") for part in text.replace("micro", "u").split("/"))
+    return "/".join(_SPELLINGS.get(part, part) for part in parts)

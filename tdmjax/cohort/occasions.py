@@ -1,6 +1,7 @@
 """Grouping a course's levels into occasions."""
 
 import numpy as np
+import pandas as pd
 
 from tdmjax.cohort.cohort import Cohort
 from tdmjax.cohort.runs import latest, run_starts
@@ -29,6 +30,24 @@ def number_occasions(cohort: Cohort, occasion_hours: float) -> np.ndarray:
     occasions = np.full(len(levels), NO_OCCASION)
     occasions[dosed] = np.where(np.isnan(given), opens - opens[latest(first)] + 1, given)
     return occasions
+
+
+def course_counts(cohort: Cohort, occasion_hours: float) -> pd.DataFrame:
+    """For each course: `doses`, `levels`, `occasions`, and `first_levels` of the first occasion.
+
+    Implied doses count; levels before any dose do not.
+    """
+    course, evid, addl = (cohort.events[name].to_numpy() for name in ("course", "evid", "addl"))
+    occasion = number_occasions(cohort, occasion_hours)
+    owner, occasion = course[evid == 0][occasion != NO_OCCASION], occasion[occasion != NO_OCCASION]
+    first, courses = run_starts(owner), len(cohort.courses)
+    counts = {
+        "doses": np.bincount(course, addl + np.isin(evid, (1, 4)), courses).astype(int),
+        "levels": np.bincount(owner, minlength=courses),
+        "occasions": np.bincount(owner[first | run_starts(occasion)], minlength=courses),
+        "first_levels": np.bincount(owner[occasion == occasion[latest(first)]], minlength=courses),
+    }
+    return pd.DataFrame(counts)
 
 
 def before_any_dose(cohort: Cohort) -> np.ndarray:

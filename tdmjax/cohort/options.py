@@ -12,22 +12,26 @@ class ReadOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     mapping: Path | dict[str, Any] | None = Field(
-        None,
+        default=None,
         description="TOML file that names columns, units, time zone, date order and codes. "
         "Default: mapping.toml inside a hospital folder.",
     )
     skip_invalid: bool = Field(
-        False, description="Set aside the patients who have an invalid row, instead of stopping."
+        default=False,
+        description="Set aside the patients who have an invalid row, instead of stopping.",
     )
     include: tuple[str, ...] = Field(
-        (),
+        default=(),
         description="Inclusion criteria that a course must meet, such as AGE>=0.25, HD==0 or "
         "FIRST_LEVELS>=2. Each is counted in the flow.",
     )
     occasion_hours: float = Field(
-        12,
+        default=12,
         ge=0,
         allow_inf_nan=False,
         description="Without an OCC column, a level more than this many hours after the "
         "occasion's first starts a new occasion; 0 makes each level its own.",
     )
+
+
+DEFAULT_OPTIONS = ReadOptions()

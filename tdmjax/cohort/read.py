@@ -1,86 +1,228 @@
 """Reading a cohort, whole or in shards."""
 
 import hashlib
+import os
+from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
-from tdmjax.cohort.account import Account
+from tdmjax.cohort.account import INVALID, Account
+from tdmjax.cohort.ages import derive_ages
 from tdmjax.cohort.cohort import Cohort
-from tdmjax.cohort.options import ReadOptions
+from tdmjax.cohort.courses import arrange_courses
+from tdmjax.cohort.doubts import flag_doubts
+from tdmjax.cohort.draft import Draft
+from tdmjax.cohort.event_table import read_events
+from tdmjax.cohort.files import parquet_parts
+from tdmjax.cohort.findings import ROWS_PER_FILE, Findings
+from tdmjax.cohort.hospital import read_hospital
+from tdmjax.cohort.hospital_tables import Tables, find_tables, open_tables
+from tdmjax.cohort.inclusion import failures, parse_criteria
+from tdmjax.cohort.layout import open_layout
+from tdmjax.cohort.mapping import load_mapping, mapping_path
+from tdmjax.cohort.options import DEFAULT_OPTIONS, ReadOptions
+from tdmjax.cohort.records import settle_records
+from tdmjax.cohort.runs import run_starts
+from tdmjax.cohort.shards import cohort_shards, join_shards, select_courses, table_shards
+from tdmjax.cohort.sheet import read_sheet
+from tdmjax.cohort.side_table import read_joins
+from tdmjax.cohort.vocabulary import EVENTS
+from tdmjax.errors import InputError
 
-_DEFAULTS = ReadOptions()
-_EVENT = "ID PATIENT TIME AMT DV EVID MDV RATE DUR ADDL II SS CMT OCC CENS"
+CohortSource: TypeAlias = str | os.PathLike | pd.DataFrame | dict[str, pd.DataFrame]
+ROWS_PER_SHARD = 500_000
+_EVENT_COLUMNS = "time clock evid amt rate dur addl ii ss cmt dv cens occ".split()  # noqa: SIM905
 
 
-def read_cohort(source: Any, options: ReadOptions = _DEFAULTS) -> tuple[Cohort, Account]:
-    """A clean event table as a cohort."""
-    if not isinstance(source, pd.DataFrame):
-        text = {"ID": str, "PATIENT": str}
-        csv = Path(source).suffix == ".csv"
-        source = pd.read_csv(source, dtype=text, na_values=".") if csv else pd.read_parquet(source)
-    table = source.rename(columns=str.upper).reset_index(drop=True)
-    course, ids = pd.factorize(table["ID"].astype(str))
-    table = table.iloc[np.argsort(course, kind="stable")]
-    course = np.sort(course)
+def read_cohort(
+    source: CohortSource, options: ReadOptions = DEFAULT_OPTIONS
+) -> tuple[Cohort, Account]:
+    """The whole cohort, and what became of each of its rows.
 
-    def column(name: str, empty: float = 0) -> np.ndarray:
-        return table.get(name, pd.Series(np.nan, table.index)).fillna(empty).to_numpy(float)
-
-    time, dv = column("TIME"), column("DV", np.nan)
-    inferred = np.where(column("AMT") > 0, 1, np.where(np.isnan(dv), 2, 0))
-    evid = column("EVID") if "EVID" in table else inferred
-    evid = np.where((evid == 0) & (column("MDV") == 1), 2, evid)
-    drop = pd.Series(time).groupby(course).diff().fillna(0).clip(upper=0)
-    clock = time - drop.groupby(course).cumsum().to_numpy()
-    first = np.searchsorted(course, np.arange(len(ids)))
-    events = pd.DataFrame(
-        {
-            "course": course.astype(np.int32),
-            "row": table.index.to_numpy() + 2,
-            "time": time,
-            "clock": clock - clock[first][course],
-            "evid": evid.astype(np.int8),
-            "amt": column("AMT"),
-            "rate": column("RATE"),
-            "dur": np.where(column("RATE") > 0, 0, column("DUR")),
-            "addl": column("ADDL").astype(np.int32),
-            "ii": column("II"),
-            "ss": column("SS").astype(np.int8),
-            "cmt": column("CMT").astype(np.int8),
-            "dv": np.where(evid == 0, dv, np.nan),
-            "cens": column("CENS").astype(np.int8),
-            "occ": column("OCC", np.nan),
-        }
-    )
-    patient = table.get("PATIENT", table["ID"]).astype(str).to_numpy(object)[first]
-    courses = pd.DataFrame(
-        {"id": ids, "patient": patient, "patient_key": pd.util.hash_array(patient)}
-    )
-    rest = table.drop(columns=_EVENT.split(), errors="ignore").reset_index(drop=True)
-    if "SEX" in rest and rest["SEX"].dtype.kind not in "if":
-        rest["FEMALE"] = rest["SEX"].map({"M": 0.0, "F": 1.0}).astype(float)
-    covariates = rest.astype(
-        {n: float if rest[n].dtype.kind in "ifb" else "category" for n in rest}
-    )
-    return Cohort(courses, events, covariates), Account(len(table), len(ids), len(set(patient)))
+    `source` is an event table (a file, a folder of Parquet files or a DataFrame) or hospital
+    tables (a folder, a workbook or a dict of DataFrames).
+    """
+    account = Account()
+    return join_shards(list(read_shards(source, options, account))), account
 
 
 def read_shards(
-    source: Any, options: ReadOptions, account: Account, *, rows_per_shard: int = 500_000
+    source: CohortSource,
+    options: ReadOptions,
+    account: Account,
+    *,
+    rows_per_shard: int = ROWS_PER_SHARD,
 ) -> Iterator[Cohort]:
-    """The cohort in shards of whole courses."""
-    cohort, filled = read_cohort(source, options)
-    vars(account).update(vars(filled))
-    yield cohort
+    """The cohort in shards of whole courses, none of them empty.
+
+    An event table streams if the rows of each ID stand together; other sources are grouped in
+    memory. The problems of all shards are raised as one InputError at the end, and no shard
+    follows the first problem. `account` is complete only once the shards have run out.
+    """
+    findings, used = account.findings, False
+    for cohort in valid_parts(source, options, account, rows_per_shard):
+        used |= len(cohort.courses) > 0
+        if not findings.stop(options.skip_invalid):
+            yield from cohort_shards(cohort, rows_per_shard)
+    if findings.stop(options.skip_invalid) or (findings.errors and not used):
+        raise findings.error(source_name(source))
+    if not used:
+        left_out = account.summary()["left_out"]
+        reasons = ", ".join(
+            f"{step} ({x['courses']:,})" for step, x in left_out.items() if x["courses"]
+        )
+        raise InputError(
+            f"No course of {source_name(source)} is left: {reasons}. Widen the criteria."
+        )
 
 
-def input_hashes(source: Any, options: ReadOptions = _DEFAULTS) -> dict[str, str]:
-    """SHA-256 of each input, by file name."""
-    if isinstance(source, pd.DataFrame):
-        return {"cohort": hashlib.sha256(pd.util.hash_pandas_object(source).values).hexdigest()}
-    with Path(source).open("rb") as file:
-        return {Path(source).name: hashlib.file_digest(file, "sha256").hexdigest()}
+def valid_parts(
+    source: CohortSource, options: ReadOptions, account: Account, rows_per_shard: int
+) -> Iterator[Cohort]:
+    """The courses that are valid and included, in parts as they are read. No row raises."""
+    criteria = parse_criteria(options.include)
+    parts = _parts(source, options, account, rows_per_shard)
+    ahead = deque(islice(parts, 2 if options.skip_invalid else 1))
+    elsewhere = _invalid_patients(source, options, rows_per_shard) if len(ahead) > 1 else set()
+    while part := ahead.popleft() if ahead else next(parts, None):
+        cohort, rows = part
+        patients = cohort.courses["patient"]
+        invalid = _among(patients, _invalid_in(cohort, account.findings)) | _among(
+            patients, elsewhere
+        )
+        account.set_aside.update(patients[invalid])
+        steps = {INVALID: invalid} | failures(cohort, criteria, options.occasion_hours)
+        keep = account.screen(cohort.courses["patient_key"].to_numpy(), rows, steps)
+        yield select_courses(cohort, keep)
+
+
+def _parts(
+    source: CohortSource, options: ReadOptions, account: Account, rows_per_shard: int
+) -> Iterator[tuple[Cohort, np.ndarray]]:
+    for draft in _drafts(source, options, account, rows_per_shard):
+        yield _finished(draft, account)
+
+
+def _invalid_patients(source: CohortSource, options: ReadOptions, rows_per_shard: int) -> set[str]:
+    """A pass of its own, since a patient's invalid course may come shards after a valid one."""
+    scratch, invalid = Account(Findings(listed_per_kind=0)), set()
+    for cohort, _ in _parts(source, options, scratch, rows_per_shard):
+        invalid |= _invalid_in(cohort, scratch.findings)
+    return invalid
+
+
+def _invalid_in(cohort: Cohort, findings: Findings) -> set[str]:
+    return set(cohort.courses["patient"][_among(cohort.courses["id"], findings.invalid_ids)])
+
+
+def _among(names: pd.Series, chosen: set[str]) -> np.ndarray:
+    """Takes time in proportion to the shard, however many have been chosen from other shards."""
+    if not chosen:
+        return np.zeros(len(names), bool)
+    return np.array([name in chosen for name in names.tolist()], bool)
+
+
+def _drafts(
+    source: CohortSource, options: ReadOptions, account: Account, rows_per_shard: int
+) -> Iterator[Draft]:
+    given, name = _checked(source), source_name(source)
+    mapping = load_mapping(options.mapping, given)
+    joins = read_joins(mapping, account)
+    tables = find_tables(given, mapping)
+    if tables or isinstance(given, dict):
+        yield read_hospital(open_tables(tables, name, mapping, account), joins, mapping, account)
+        return
+    layout, is_empty = open_layout(given, name, EVENTS, mapping, mapping, account), True
+    for table in table_shards(layout, rows_per_shard, account):
+        account.findings.refused.clear()
+        draft = read_events(read_sheet(layout, table, account))
+        if len(draft.rows.places):
+            is_empty = False
+            for join in joins:
+                draft = join.added_to(draft)
+            yield draft
+    if is_empty:
+        reasons = "".join(f"; {rows:,} left out: {x}" for x, rows in account.rows_left_out.items())
+        raise InputError(f"{name} has no rows of data{reasons}. Check the file and any filters.")
+
+
+def _finished(draft: Draft, account: Account) -> tuple[Cohort, np.ndarray]:
+    """The checked cohort, and the number of rows of the input in each course."""
+    with np.errstate(over="ignore", invalid="ignore"):  # An absurd cell is an error already.
+        draft = arrange_courses(settle_records(draft))
+        rows = draft.rows
+        patients = pd.array(draft.patients, "str")
+        keys = pd.util.hash_array(patients.to_numpy(object), categorize=False)
+        courses = {"id": pd.array(rows.ids, "str"), "patient": patients, "patient_key": keys}
+        events = {"course": rows.course, "row": rows.places & (ROWS_PER_FILE - 1)}
+        events |= {name: draft.fields[name] for name in _EVENT_COLUMNS}
+        covariates = derive_ages(draft.covariates, rows.course, account)
+        cohort = Cohort(
+            pd.DataFrame(courses, copy=False),
+            pd.DataFrame(events, copy=False),
+            pd.DataFrame(covariates, index=pd.RangeIndex(len(rows.course)), copy=False),
+        )
+        flag_doubts(cohort, rows)
+    starts = np.flatnonzero(run_starts(rows.course))
+    if draft.weights is None:
+        return cohort, np.diff(starts, append=len(rows.course))
+    return cohort, np.add.reduceat(draft.weights, starts, dtype=int)
+
+
+def _checked(source: object) -> Path | pd.DataFrame | Tables:
+    if isinstance(source, dict):
+        return {str(role).lower(): _table(table) for role, table in source.items()}
+    return _table(source)
+
+
+def _table(table: object) -> Path | pd.DataFrame:
+    if isinstance(table, str | os.PathLike):
+        return Path(table)
+    if isinstance(table, pd.DataFrame):
+        return table
+    raise InputError(
+        f"A cohort cannot be read from a {type(table).__name__}. Give a path or a DataFrame."
+    )
+
+
+def source_name(source: CohortSource) -> str:
+    """What messages call the cohort."""
+    return (Path(source).name or str(source)) if isinstance(source, str | os.PathLike) else "cohort"
+
+
+def input_hashes(source: CohortSource, options: ReadOptions = DEFAULT_OPTIONS) -> dict[str, str]:
+    """The SHA-256 of each file or DataFrame that reading depends on, by its name."""
+    given = _checked(source)
+    mapping = load_mapping(options.mapping, given)
+    tables = find_tables(given, mapping) or (
+        given if isinstance(given, dict) else {"cohort": given}
+    )
+    hashes = {name: _frame_hash(x) for name, x in tables.items() if isinstance(x, pd.DataFrame)}
+    paths = [*tables.values(), mapping_path(options.mapping, given)]
+    paths += [mapping.folder / join.file for join in mapping.join if join.file]
+    for path in paths:
+        if isinstance(path, Path):
+            hashes |= {
+                x.relative_to(path.parent).as_posix(): _file_hash(x) for x in parquet_parts(path)
+            }
+    return hashes
+
+
+def _file_hash(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+
+
+def _frame_hash(frame: pd.DataFrame) -> str:
+    digest = hashlib.sha256(repr(list(frame.columns)).encode())
+    texts = {name: "str" for name, kind in frame.dtypes.items() if kind == np.dtype(object)}
+    digest.update(pd.util.hash_pandas_object(frame.astype(texts)).to_numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,108 @@
+"""Putting records in the order they take effect, and the rules that a whole course must meet."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tdmjax.cohort.draft import Draft
+from tdmjax.cohort.records import LEVEL, RESET
+from tdmjax.cohort.runs import any_by, latest, run_starts
+
+MOST_EVENTS = 100_000
+MOST_HOURS = 1e6
+
+
+def arrange_courses(draft: Draft) -> Draft:
+    """Group by course, sort by time with ties in file order, and add the `clock`."""
+    draft = _by_time(_by_course(draft))
+    starts = np.flatnonzero(run_starts(draft.rows.course))
+    draft = replace(draft, fields=draft.fields | {"clock": _clock(draft, starts)})
+    _check_size(draft, starts)
+    _check_occasions(draft)
+    return draft
+
+
+def _by_course(draft: Draft) -> Draft:
+    course = draft.rows.course
+    if not np.any(course[1:] < course[:-1]):
+        return draft
+    blocks = np.flatnonzero(run_starts(course))
+    again = np.delete(blocks, np.unique(course[blocks], return_index=True)[1])
+    draft.rows.flag(
+        again[np.unique(course[again], return_index=True)[1]],
+        "ID comes back after other IDs, and is read as the same course",
+        "If it is another person or course, give it another ID.",
+    )
+    return draft.take(np.argsort(course, kind="stable"))
+
+
+def _steps_back(draft: Draft) -> np.ndarray:
+    time, course = draft.fields["time"], draft.rows.course
+    back = np.flatnonzero(time[1:] < time[:-1]) + 1
+    return back[course[back] == course[back - 1]]
+
+
+def _by_time(draft: Draft) -> Draft:
+    """Time may restart at a reset, so a course that has one keeps the order of the file."""
+    back = _steps_back(draft)
+    if not len(back):
+        return draft
+    rows, time, evid = draft.rows, draft.fields["time"], draft.fields["evid"]
+    has_reset = any_by(rows.course, evid >= RESET, len(rows.ids))
+    fixed = has_reset[rows.course[back]]
+    remedy = "In a course with a reset, list the rows in the order in which they happened."
+    rows.refuse(back[fixed & (evid[back] < RESET)], "TIME", "{} runs backward", remedy, time)
+    rows.flag(
+        back[~fixed][run_starts(rows.course[back[~fixed]])],
+        "rows are not in order of time, and have been sorted",
+        "If time restarts here, mark the row with EVID 3 or 4, or give it another ID.",
+    )
+    return draft.take(np.lexsort((np.where(has_reset[rows.course], 0, time), rows.course)))
+
+
+def _clock(draft: Draft, starts: np.ndarray) -> np.ndarray:
+    time, course = draft.fields["time"], draft.rows.course
+    back = _steps_back(draft)
+    pieces = np.union1d(starts, back) if len(back) else starts
+    lengths = np.diff(pieces, append=len(time))
+    clock = time - np.repeat(time[pieces], lengths)
+    # Each restart builds on the one before, so the nth restarts of all courses go together.
+    rank = np.arange(len(back)) - latest(run_starts(course[back]))
+    offsets = np.zeros(len(back))
+    for nth in np.split(np.argsort(rank), np.cumsum(np.bincount(rank))[:-1]):
+        offsets[nth] = clock[back[nth] - 1] + np.where(rank[nth] > 0, offsets[nth - 1], 0)
+    if len(back):
+        shift = np.zeros(len(pieces))
+        shift[np.searchsorted(pieces, back)] = offsets
+        clock += np.repeat(shift, lengths)
+    return clock
+
+
+def _check_size(draft: Draft, starts: np.ndarray) -> None:
+    rows, fields = draft.rows, draft.fields
+    ends = np.append(starts[1:], len(rows.course))
+    events = ends - starts
+    if fields["addl"].any():
+        events = events + np.add.reduceat(fields["addl"], starts, dtype=np.int64)
+    fault = f"the course has more than {MOST_EVENTS:,} records and implied doses"
+    rows.refuse(starts[events > MOST_EVENTS], "ID", fault, "Split it into shorter courses.")
+    last = ends - 1
+    fault = f"the course lasts more than {MOST_HOURS:,.0f} hours"
+    rows.refuse(
+        last[fields["clock"][last] > MOST_HOURS], "TIME", fault, "Check its times and their unit."
+    )
+
+
+def _check_occasions(draft: Draft) -> None:
+    levels = np.flatnonzero(draft.fields["evid"] == LEVEL)
+    rows, occ = draft.rows, draft.fields["occ"]
+    given, course = ~np.isnan(occ[levels]), rows.course[levels]
+    if not given.any():
+        return
+    lacking = ~given & any_by(course, given, len(rows.ids))[course]
+    remedy = "Give it for all levels of the course, or for none."
+    rows.refuse(levels[lacking], "OCC", "the level has no occasion", remedy)
+    levels, course = levels[given], course[given]
+    back = (np.diff(occ[levels]) < 0) & (np.diff(course) == 0)
+    remedy = "Number the occasions of a course in order of time."
+    rows.refuse(levels[1:][back], "OCC", "{} runs backward", remedy, occ)

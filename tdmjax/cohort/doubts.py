@@ -1,0 +1,96 @@
+"""Records that are valid but may not be true. They are flagged, and used all the same."""
+
+import numpy as np
+
+from tdmjax.cohort.cohort import Cohort
+from tdmjax.cohort.fields import Fields
+from tdmjax.cohort.findings import Rows
+from tdmjax.cohort.occasions import ROUNDING_HOURS, before_any_dose
+from tdmjax.cohort.records import DOSE, LEVEL, RESET_AND_DOSE
+from tdmjax.cohort.runs import run_starts
+
+SHORTEST_INFUSION = 1.5 / 60
+_LARGEST_DOSE = 50_000
+_SMALLEST_LITRES_PER_KG = 0.01  # a quarter of the plasma
+_RISE_BEYOND_ASSAY_ERROR = 1.25
+
+
+def flag_doubts(cohort: Cohort, rows: Rows) -> None:
+    """Flag what a pharmacometrician would want to look up in the chart."""
+    events = {name: cohort.events[name].to_numpy() for name in cohort.events}
+    levels = np.flatnonzero(events["evid"] == LEVEL)
+    doses = np.flatnonzero((events["evid"] == DOSE) | (events["evid"] == RESET_AND_DOSE))
+    early = before_any_dose(cohort)
+    remedy = "It is neither fitted nor forecast. If drug was found, add the doses that are missing."
+    rows.flag(levels[early], "level before any dose", remedy)
+    levels = levels[~early]
+    _flag_doses(rows, events, doses)
+    last_dose = doses[np.searchsorted(doses, levels) - 1]
+    _flag_levels(rows, events, levels, last_dose)
+    _flag_scale(rows, events, cohort, levels, last_dose)
+    _flag_duplicates(rows, events)
+
+
+def _flag_doses(rows: Rows, events: Fields, doses: np.ndarray) -> None:
+    amt, rate, dur, clock = (events[name] for name in ("amt", "rate", "dur", "clock"))
+    brief = ((rate * SHORTEST_INFUSION > amt) & (amt > 0)) | ((dur > 0) & (dur < SHORTEST_INFUSION))
+    remedy = "Give its real length; for hospital tables, infusion_hours in the mapping replaces it."
+    rows.flag(brief, "infusion of about a minute or less", remedy)
+    rows.flag(amt > _LARGEST_DOSE, "dose above 50 g", "Check the amount and its unit.")
+    if events["addl"].any():
+        earlier, later = doses[:-1], doses[1:]
+        last_implied = clock[earlier] + events["addl"][earlier] * events["ii"][earlier]
+        overlap = (events["addl"][earlier] > 0) & (last_implied >= clock[later] - ROUNDING_HOURS)
+        overlap &= (rows.course[earlier] == rows.course[later]) & (events["evid"][later] == DOSE)
+        remedy = "Both are given. Lower ADDL if the later dose replaced the regimen."
+        rows.flag(
+            earlier[overlap & (events["ss"][later] == 0)], "ADDL runs past a later dose", remedy
+        )
+
+
+def _flag_levels(rows: Rows, events: Fields, levels: np.ndarray, dose: np.ndarray) -> None:
+    """`dose` is the last dose record before each level."""
+    dv, measured = events["dv"][levels], events["cens"][levels] == 0
+    amt, rate, addl, ii = (events[name][dose] for name in ("amt", "rate", "addl", "ii"))
+    length = np.divide(amt, rate, out=events["dur"][dose], where=rate > 0)
+    since = events["clock"][levels] - events["clock"][dose]
+    implied = np.minimum(addl, np.floor(np.divide(since, ii, out=np.zeros(len(ii)), where=ii > 0)))
+    since -= implied * ii
+    infusing = since < length - ROUNDING_HOURS
+    rows.count(infusing & (since > 0), "level drawn during an infusion")
+    remedy = "If it was below the limit of quantification, write the limit, as in <5."
+    rows.flag(levels[dv == 0], "level of 0", remedy)
+    undosed = (dose[1:] == dose[:-1]) & (implied[1:] == implied[:-1]) & ~infusing[:-1]
+    rises = undosed & (dv[1:] > _RISE_BEYOND_ASSAY_ERROR * dv[:-1]) & (since[1:] > since[:-1])
+    remedy = "Unless drug was still being absorbed, look for a missing dose or a wrong time."
+    rows.flag(levels[1:][rises & measured[1:]], "level rises with no dose since the last", remedy)
+
+
+def _flag_scale(
+    rows: Rows, events: Fields, cohort: Cohort, levels: np.ndarray, dose: np.ndarray
+) -> None:
+    """Doses in g, or levels in ng/mL, imply an impossible volume. With no weight, 1 kg is taken."""
+    kilograms = np.ones(len(rows.ids))
+    if "WT" in cohort.covariates:
+        starts = np.flatnonzero(run_starts(rows.course))
+        kilograms = np.nan_to_num(
+            np.fmin.reduceat(cohort.covariates["WT"].to_numpy(), starts), nan=1
+        )
+    held = events["dv"][levels] * kilograms[rows.course[levels]] * _SMALLEST_LITRES_PER_KG
+    high = (held > events["amt"][dose]) & (events["amt"][dose] > 0)
+    rows.flag(levels[high], "level too high for the dose", "Check the units of AMT and DV.")
+
+
+def _flag_duplicates(rows: Rows, events: Fields) -> None:
+    clock, course = events["clock"], rows.course
+    ties = np.flatnonzero((clock[1:] == clock[:-1]) & (course[1:] == course[:-1]))
+    tied = np.zeros(len(clock), bool)
+    tied[ties] = tied[ties + 1] = True
+    tied_rows = np.flatnonzero(tied)
+    for kind, word in ((DOSE, "dose"), (LEVEL, "level")):
+        same = tied_rows[events["evid"][tied_rows] == kind]
+        again = np.all(
+            [np.diff(x[same]) == 0 for x in (course, clock, events["time"], events["cmt"])], axis=0
+        )
+        remedy = "Both are used. Remove one if it is a duplicate or was corrected."
+        rows.flag(same[1:][again], f"second {word} at the same time, perhaps a duplicate", remedy)

@@ -1,0 +1,69 @@
+"""Writing a cohort, and any table as CSV."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tdmjax.cohort.cohort import Cohort
+from tdmjax.errors import InputError
+
+# Where a spreadsheet could start a cell, then what would make it a formula (or, for #, a comment).
+# Apostrophes already there get one more, so that reading can always take one away.
+_START, _FORMULA = r"(^|[;\t\r\n])", r"([' ]*[=+\-@#])"
+_UNGUARDED = re.compile(_START + _FORMULA)
+
+
+def write_csv(frame: pd.DataFrame, path: Path | str, *, empty: str = "") -> None:
+    """Write UTF-8 CSV. Text that a spreadsheet would run as a formula gets an apostrophe."""
+    guarded = frame.set_axis([_guarded(name) for name in frame.columns], axis="columns")
+    for position, kind in enumerate(frame.dtypes):
+        if kind.kind not in "biufmM":
+            guarded.isetitem(position, frame.iloc[:, position].astype(object).map(_guarded))
+    guarded.to_csv(path, index=False, na_rep=empty, lineterminator="\r\n")
+
+
+def _guarded(cell: Any) -> Any:
+    return _UNGUARDED.sub(r"\1'\2", cell) if isinstance(cell, str) else cell
+
+
+def without_formula_guard(texts: pa.Array) -> pa.Array:
+    """Text as it was before `write_csv` guarded it."""
+    if not pc.any(pc.match_substring(texts, "'")).as_py():
+        return texts
+    return pc.replace_substring_regex(texts, f"{_START}'{_FORMULA}", r"\1\2")
+
+
+def write_cohort(cohort: Cohort, path: Path | str) -> None:
+    """Write an event table, as Parquet or as NONMEM's CSV, that reads back to the same cohort."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".parquet", ".csv"):
+        raise InputError(f"{path} ends in neither .parquet nor .csv. Choose one of them.")
+    try:
+        if suffix == ".csv":
+            write_csv(event_table(cohort), path, empty=".")
+        else:
+            event_table(cohort).to_parquet(path, index=False)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error}") from None
+
+
+def event_table(cohort: Cohort) -> pd.DataFrame:
+    """The cohort in NONMEM's vocabulary. An optional column that says nothing is left off.
+
+    A dose given by its duration has RATE -2, NONMEM's sign to take the duration from `D1 = DUR`.
+    """
+    events = cohort.events.drop(columns=["course", "row", "clock"]).rename(columns=str.upper)
+    courses = cohort.courses.take(cohort.events["course"]).reset_index(drop=True)
+    events.insert(0, "ID", courses["id"])
+    events["RATE"] = np.where(events["DUR"] > 0, -2, events["RATE"])
+    events["MDV"] = (events["EVID"] != 0).astype(np.int8)
+    if not cohort.courses["id"].equals(cohort.courses["patient"]):
+        events["PATIENT"] = courses["patient"]
+    silent = [x for x in ("DUR", "ADDL", "II", "SS", "CMT", "CENS") if not events[x].any()]
+    silent += ["OCC"] if events["OCC"].isna().all() else []
+    return pd.concat([events.drop(columns=silent), cohort.covariates], axis="columns")

@@ -1,0 +1,157 @@
+"""The dose and level columns of a table, as numbers in hours, mg and mg/L."""
+
+import numpy as np
+import pyarrow.compute as pc
+
+from tdmjax.cohort.covariates import YES_OR_NO
+from tdmjax.cohort.sheet import Sheet
+from tdmjax.cohort.times import read_hours
+from tdmjax.units import HOURS, MILLIGRAMS, MILLIGRAMS_PER_HOUR, MILLIGRAMS_PER_LITRE
+
+# Columns by NONMEM's names, float64 with NaN where empty. A column that is absent has no entry.
+Fields = dict[str, np.ndarray]
+
+BELOW_LIMIT = [
+    *["blq", "bql", "bloq", "<lloq", "<loq", "< lloq", "< loq", "<lod", "lloq"],
+    *["nd", "not detected", "undetectable", "undetected"],
+]
+_CENSORING = {"none": 0.0, "bloq": 1.0, "aloq": -1.0}
+_INTRAVENOUS = ["1", "iv", "i.v.", "intravenous", "ivpb", "iv push", "iv drip", "iv infusion", ""]
+_BELOW = r"^(<=?|\x{2264})"
+_ABOVE = r"^(>=?|\x{2265})"
+
+
+def dose_fields(sheet: Sheet) -> Fields:
+    """As in NONMEM, lengths of time and rates are in the units of TIME and AMT, unless stated."""
+    hours, milligrams = sheet.factor("TIME", HOURS), sheet.factor("AMT", MILLIGRAMS)
+    fields = {name: sheet.numbers(name) for name in ("ADDL", "SS", "CMT") if name in sheet}
+    fields |= {name: read_hours(sheet, name, hours) for name in ("DUR", "II") if name in sheet}
+    if "AMT" in sheet:
+        fields["AMT"] = sheet.converted("AMT", sheet.numbers("AMT"), MILLIGRAMS)
+    if "RATE" in sheet:
+        rate = sheet.numbers("RATE")
+        factor = sheet.factor("RATE", MILLIGRAMS_PER_HOUR, milligrams / hours)
+        fields["RATE"] = rate if factor == 1 else np.where(rate < 0, rate, rate * factor)
+    if "ADM" in sheet and "AMT" in fields:
+        fields["CMT"] = _compartments(sheet, fields)
+    if sheet.layout.mapping.interval_means_steady_state and "II" in fields:
+        fields["SS"] = np.fmax(fields.get("SS", 0), (fields["II"] > 0) & (fields["AMT"] > 0))
+    return fields
+
+
+def skip_routes(sheet: Sheet) -> None:
+    """Leave out the doses by a route that the mapping says does not reach the blood."""
+    skipped = [route for route, cmt in sheet.layout.mapping.routes.items() if cmt == "skip"]
+    if "ADM" in sheet and skipped:
+        sheet.leave_out(sheet.labels("ADM").among(skipped), "dose by another route")
+
+
+def _compartments(sheet: Sheet, fields: Fields) -> np.ndarray:
+    """A route is no compartment, so any but the first or the intravenous one must be mapped."""
+    declared = {x: cmt for x, cmt in sheet.layout.mapping.routes.items() if cmt != "skip"}
+    routes = sheet.labels("ADM")
+    usual = {route: 0 for route in _INTRAVENOUS if route not in map(str.lower, declared)}
+    cmt = np.fmax(routes.looked_up(usual | declared), fields.get("CMT", np.nan))
+    sheet.rows.refuse(
+        np.isnan(cmt) & (fields["AMT"] > 0),
+        "ADM",
+        "the route {} has no compartment",
+        'Give each route a CMT in the mapping, or leave it out: [routes] IV = 1, PO = "skip".',
+        routes,
+    )
+    return np.where(fields["AMT"] > 0, cmt, fields.get("CMT", np.nan))
+
+
+def level_fields(sheet: Sheet) -> Fields:
+    """DV holds the limit of a censored level, however the table marks it."""
+    fields = {name: sheet.numbers(name) for name in ("MDV", "OCC") if name in sheet}
+    units = _level_units(sheet)
+    values, signs = _results(sheet)
+    fields["DV"] = sheet.converted("DV", values, units)
+    if signs is not None or "CENS" in sheet or "BLQ" in sheet:
+        fields |= _censored(sheet, fields, signs)
+    if "DVID" in sheet:
+        _refuse_other_analytes(sheet, (fields["DV"] > 0) & (fields.get("MDV", 0) != 1))
+    return fields
+
+
+def _level_units(sheet: Sheet) -> dict[str, float]:
+    grams = sheet.layout.mapping.molar_mass
+    molar = {"mmol/L": grams, "umol/L": grams / 1e3, "nmol/L": grams / 1e6} if grams else {}
+    return MILLIGRAMS_PER_LITRE | molar
+
+
+def _results(sheet: Sheet) -> tuple[np.ndarray, np.ndarray | None]:
+    """The numbers, and 1 for `<5` or `BLQ` and -1 for `>100`, if any result is written so."""
+    if (values := sheet.plain_numbers("DV")) is not None:
+        return values, None
+    results = sheet.labels("DV")
+    signs = (results.matching(_BELOW) | results.among(BELOW_LIMIT)) * 1.0 - results.matching(_ABOVE)
+    bare = pc.replace_substring_regex(results.texts, rf"({_BELOW}|{_ABOVE})\s*([\d.,])", r"\4")
+    return sheet.numbers_in("DV", results.renamed(bare), dict.fromkeys(BELOW_LIMIT, np.nan)), signs
+
+
+def _censored(sheet: Sheet, fields: Fields, signs: np.ndarray | None) -> Fields:
+    nothing = np.zeros(len(sheet))
+    signs = nothing if signs is None else signs
+    flags = np.nan_to_num(sheet.numbers("CENS", _CENSORING)) if "CENS" in sheet else nothing
+    blq = sheet.numbers("BLQ", YES_OR_NO) if "BLQ" in sheet else nothing
+    sheet.rows.refuse(
+        (blq > 0) & (blq != 1) | (blq < 0),
+        "BLQ",
+        "{} is neither 0 nor 1",
+        "Write 1 below the limit.",
+        blq,
+    )
+    sheet.rows.refuse(
+        flags * signs < 0,
+        "CENS",
+        "it contradicts the sign in DV",
+        "1 is below the limit and -1 above.",
+    )
+    cens = np.where(signs != 0, signs, np.where(blq == 1, 1, flags))
+    dv = fields["DV"]
+    # Under BLQ, DV may be 0, half the limit or the limit, so it is never taken for the limit.
+    stated = np.where((signs != 0) | (flags != 0), dv, np.nan)
+    lloq = _lower_limits(sheet)
+    from_lloq = (cens == 1) & (lloq > 0) & ~((signs != 0) & (dv > 0))
+    dv = np.where(from_lloq, lloq, np.where(cens != 0, stated, dv))
+    # NONMEM users mark a BLQ row as missing only to keep it from an ordinary likelihood.
+    mdv = {"MDV": np.where(blq == 1, 0, fields["MDV"])} if "MDV" in fields else {}
+    remedy = "Give the limit: as <5 in DV, in an LLOQ column, or as lloq in the mapping."
+    unlimited = (np.abs(cens) == 1) & ~(dv > 0) & (mdv.get("MDV", 0) != 1)
+    sheet.rows.refuse(unlimited, "DV", "the level is censored but has no limit", remedy)
+    if "LIMIT" in sheet:
+        bounded = (cens != 0) & (sheet.numbers("LIMIT") > 0)
+        sheet.rows.refuse(
+            bounded, "LIMIT", "censoring to an interval is not supported", "Leave LIMIT empty or 0."
+        )
+    return {"DV": dv, "CENS": cens, **mdv}
+
+
+def _lower_limits(sheet: Sheet) -> np.ndarray:
+    declared = np.full(len(sheet), sheet.layout.mapping.lloq or np.nan)
+    if "LLOQ" not in sheet:
+        return declared
+    units = _level_units(sheet)
+    if sheet.layout.unit("LLOQ"):
+        limits = sheet.numbers("LLOQ") * sheet.factor("LLOQ", units)
+    else:
+        limits = sheet.converted("DV", sheet.numbers("LLOQ"), units)
+    return np.where(limits > 0, limits, declared)
+
+
+def _refuse_other_analytes(sheet: Sheet, is_level: np.ndarray) -> None:
+    kinds = sheet.labels("DVID")
+    is_level = is_level & ~kinds.among([""])
+    if is_level.any():
+        rows = np.bincount(kinds.codes[is_level])
+        usual = sheet.decide("analyte", lambda: kinds.texts[rows.argmax()].as_py())
+        heading = sheet.layout.heading("DVID")
+        sheet.rows.refuse(
+            is_level & ~kinds.among([usual]),
+            "DVID",
+            "{} is a second kind of measurement",
+            f"Keep one drug's levels, or filter in the mapping: [drop] {heading} = [...].",
+            kinds,
+        )

@@ -1,0 +1,138 @@
+"""Errors and warnings, each with its file, row, patient and remedy."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from tdmjax.errors import InputError
+
+# A place is one integer: the number of the file, above the row within it.
+ROWS_PER_FILE = 1 << 40
+
+
+class Finding(NamedTuple):
+    """`row` and `patient` are None where a whole column is at fault."""
+
+    file: str
+    row: int | None
+    patient: str | None
+    severity: str
+    message: str
+    remedy: str
+
+
+@dataclass
+class Findings:
+    """All are counted, but only `listed_per_kind` of a kind are kept, which bounds memory."""
+
+    listed_per_kind: int = 1000
+    listed: list[Finding] = field(default_factory=list)
+    errors: Counter[str] = field(default_factory=Counter)
+    flags: Counter[str] = field(default_factory=Counter)
+    invalid_ids: set[str] = field(default_factory=set)
+    spoils_all: bool = False
+    row_words: dict[str, str] = field(default_factory=dict)
+    refused: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def first_place(self, file: str, row_word: str) -> int:
+        """The place of row 0 of a file, whose rows messages call "line" or "row"."""
+        self.row_words.setdefault(file, row_word)
+        return list(self.row_words).index(file) * ROWS_PER_FILE
+
+    def refuse_column(self, file: str, message: str, remedy: str) -> None:
+        """An error that setting patients aside cannot cure."""
+        self.spoils_all = True
+        self.errors[message] += 1
+        self.listed.append(Finding(file, None, None, "error", message, remedy))
+
+    def stop(self, skip_invalid: bool) -> bool:
+        """Whether the errors so far stop a run."""
+        return self.spoils_all or (bool(self.errors) and not skip_invalid)
+
+    def table(self) -> pd.DataFrame:
+        """The listed findings: errors first, each in the order of the files."""
+        return pd.DataFrame(self._in_order(), columns=Finding._fields).astype({"row": "Int64"})
+
+    def error(self, source: str) -> InputError:
+        """One exception for all the errors."""
+        one_file = list(self.row_words) == [source]
+        lines = [self._line(x, one_file) for x in self._in_order() if x.severity == "error"]
+        if unlisted := self.errors.total() - len(lines):
+            lines[-1] += f"\n  and {unlisted:,} more of these kinds."
+        if not self.spoils_all:
+            lines[-1] += "\nCorrect the rows, or set their patients aside with --skip-invalid."
+        return InputError.listing(source, lines)
+
+    def _in_order(self) -> list[Finding]:
+        return sorted(self.listed, key=lambda x: (x.severity, x.file, x.row or 0))
+
+    def _line(self, finding: Finding, one_file: bool) -> str:
+        place = [] if one_file else [finding.file]
+        if finding.row is not None:
+            place.append(f"{self.row_words[finding.file]} {finding.row}")
+        if finding.patient:
+            place.append(f"ID {finding.patient}")
+        return ", ".join([*place, f"{finding.message}. {finding.remedy}"])
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows that findings can be made about. Row i is at `places[i]`, with ID `ids[course[i]]`.
+
+    `which` is a mask over the rows, or the positions of some.
+    """
+
+    findings: Findings
+    places: np.ndarray
+    course: np.ndarray
+    ids: pa.Array
+
+    def refuse(
+        self, which: np.ndarray, column: str, fault: str, remedy: str, cells: Any = None
+    ) -> None:
+        """Make errors of these cells, once each. `cells[row]` fills the {} of `fault`."""
+        rows = _positions(which)
+        if not len(rows):
+            return
+        already = self.findings.refused.get(column, self.places[:0])
+        rows = rows[~np.isin(self.places[rows], already)]
+        self.findings.refused[column] = np.append(already, self.places[rows])
+        self.findings.invalid_ids.update(self.ids.take(np.unique(self.course[rows])).to_pylist())
+        self._add(rows, "error", f"{column}: {fault}", remedy, cells)
+
+    def flag(self, which: np.ndarray, doubt: str, remedy: str) -> None:
+        """Warn of these rows, which are used all the same."""
+        self._add(_positions(which), "warning", doubt, remedy, None)
+
+    def count(self, which: np.ndarray, what: str) -> None:
+        """Count rows that are worth a number in the report but need no remedy."""
+        if count := np.count_nonzero(which):
+            self.findings.flags[what] += int(count)
+
+    def _add(self, rows: np.ndarray, severity: str, kind: str, remedy: str, cells: Any) -> None:
+        if not len(rows):
+            return
+        counts = self.findings.errors if severity == "error" else self.findings.flags
+        listed = rows[: max(0, self.findings.listed_per_kind - counts[kind])]
+        counts[kind] += len(rows)
+        files = list(self.findings.row_words)
+        for row, name in zip(listed, self.ids.take(self.course[listed]).to_pylist(), strict=True):
+            file, number = divmod(int(self.places[row]), ROWS_PER_FILE)
+            message = kind if cells is None else kind.replace("{}", _shown(cells[row]))
+            self.findings.listed.append(
+                Finding(files[file], number, name, severity, message, remedy)
+            )
+
+
+def _positions(which: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(which) if which.dtype == bool else which
+
+
+def _shown(cell: Any) -> str:
+    if not isinstance(cell, str):
+        return f"{cell:.10g}"
+    return '"' + "".join(c if c.isprintable() else "?" for c in cell[:40]) + '"'

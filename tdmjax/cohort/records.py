@@ -1,0 +1,187 @@
+"""What each record is, and the rules that one record must meet on its own."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tdmjax.cohort.draft import Draft
+from tdmjax.cohort.fields import Fields
+from tdmjax.cohort.findings import Rows
+from tdmjax.cohort.runs import latest
+
+MOST_ADDL = 10_000
+LEVEL, DOSE, OTHER, RESET, RESET_AND_DOSE = range(5)
+
+# name: lowest, highest, what an empty cell means, remedy
+_CODES = {
+    "EVID": (0, 4, -1, "Use 0 for a level, 1 a dose, 2 other, 3 a reset or 4 a reset and dose."),
+    "MDV": (0, 1, -1, "Use 1 for a level to ignore, otherwise 0."),
+    "SS": (0, 2, 0, "Use 1 to replace the state with the steady state, 2 to add it, or 0."),
+    "CMT": (0, 127, 0, "Give the number of a compartment."),
+    "CENS": (-1, 1, 0, "Use 1 below the limit, -1 above it, otherwise 0."),
+    "ADDL": (0, MOST_ADDL, 0, f"Give the number of further doses, at most {MOST_ADDL:,}."),
+    "OCC": (0, 2**31 - 1, -1, "Number the occasions with whole numbers from 0 or 1."),
+}
+
+
+def settle_records(draft: Draft) -> Draft:
+    """Check NONMEM's columns, and turn them into the columns of `Cohort.events`."""
+    draft = _levels_split_from_doses(draft)
+    rows, fields = draft.rows, draft.fields
+    codes = {name: _code(rows, fields, name) for name in _CODES}
+    doses = _doses(rows, fields, codes)
+    evid = _kinds(rows, fields, codes, doses)
+    _clear_other_rows(rows, doses, evid)
+    is_level = evid == LEVEL
+    events = {
+        "time": _times(rows, fields["TIME"]),
+        "evid": evid,
+        **doses,
+        "cmt": codes["CMT"],
+        "dv": _levels(rows, fields["DV"], is_level),
+        "cens": codes["CENS"] * is_level,
+        "occ": fields.get("OCC", np.full(len(evid), np.nan)),
+    }
+    return replace(draft, fields=events)
+
+
+def _levels_split_from_doses(draft: Draft) -> Draft:
+    """A row that is both, as Monolix allows, becomes a level and then a dose."""
+    fields = draft.fields
+    both = (fields["AMT"] > 0) & (fields["DV"] > 0)
+    if not both.any():
+        return draft
+    mdv, evid = fields.get("MDV", np.nan), fields.get("EVID", np.nan)
+    meant = both & (np.isnan(evid) & (mdv != 1) | (evid == DOSE) & (mdv == 0))
+    remedy = "If it is a level, give it a row of its own."
+    draft.rows.flag(both & ~meant & (evid != LEVEL), "DV on a dose row is not used", remedy)
+    draft.rows.count(meant, "row with a dose and a level, the level taken first")
+    source = np.repeat(np.arange(len(both)), meant + 1)
+    split, level = draft.take(source), np.flatnonzero(np.diff(source) == 0)
+    for name in {"AMT", "RATE", "DUR", "ADDL", "II", "SS", "CMT", "EVID"} & set(fields):
+        split.fields[name][level] = 0
+    weights = np.ones(len(source), np.int8) if split.weights is None else split.weights
+    weights[level] = 0
+    return replace(split, weights=weights)
+
+
+def _code(rows: Rows, fields: Fields, name: str) -> np.ndarray:
+    low, high, empty, remedy = _CODES[name]
+    kind = np.int8 if high <= 127 else np.int32
+    if name not in fields:
+        return np.full(len(rows.places), empty, kind)
+    values = fields[name]
+    with np.errstate(invalid="ignore"):
+        codes: np.ndarray = values.astype(kind)
+    unusable = (codes != values) | (codes < low) | (codes > high)
+    if unusable.any():
+        rows.refuse(unusable & ~np.isnan(values), name, "{} is not supported", remedy, values)
+        codes[unusable] = empty
+    return codes
+
+
+def _times(rows: Rows, time: np.ndarray) -> np.ndarray:
+    """An unusable time borrows its neighbour's, so that it is the cause of no further error."""
+    unusable = ~(np.abs(time) < 1e9)
+    if not unusable.any():
+        return time
+    rows.refuse(np.isnan(time), "TIME", "it is empty", "Give every row its time.")
+    rows.refuse(unusable, "TIME", "{} is too large", "Give hours, or a date and time.", time)
+    return np.append(time, 0)[latest(~unusable)]
+
+
+def _size(rows: Rows, fields: Fields, name: str, remedy: str) -> np.ndarray:
+    if name not in fields:
+        return np.zeros(len(rows.places))
+    rows.refuse(fields[name] < 0, name, "{} is negative", remedy, fields[name])
+    return np.fmax(fields[name], 0)
+
+
+def _doses(rows: Rows, fields: Fields, codes: Fields) -> Fields:
+    amt = _size(rows, fields, "AMT", "Give the dose in mg.")
+    dur = _size(rows, fields, "DUR", "Give the infusion length in hours.")
+    ii = _size(rows, fields, "II", "Give the hours between doses.")
+    rate = _rates(rows, fields, amt, dur)
+    addl, ss = codes["ADDL"], codes["SS"]
+    if addl.any() or ss.any():
+        remedy = "Give the hours between doses."
+        rows.refuse((addl > 0) & (amt > 0) & (ii == 0), "II", "ADDL needs an interval", remedy)
+        rows.refuse((ss > 0) & (amt > 0) & (ii == 0), "II", "SS needs an interval", remedy)
+    return {"amt": amt, "rate": rate, "dur": dur, "addl": addl, "ii": ii, "ss": ss}
+
+
+def _rates(rows: Rows, fields: Fields, amt: np.ndarray, dur: np.ndarray) -> np.ndarray:
+    """Also clears `dur` where the rate is given, once the two are seen to agree."""
+    if "RATE" not in fields:
+        return np.zeros(len(amt))
+    given = fields["RATE"]
+    if (negative := given < 0).any():
+        rows.refuse(
+            negative & ~((given == -2) & (dur > 0)),
+            "RATE",
+            "{} is negative, and a modelled rate or duration is not supported",
+            "Give the rate in mg/h, or the length of the infusion in DUR.",
+            given,
+        )
+    rate = np.fmax(given, 0)
+    if "DUR" in fields:
+        both = (rate > 0) & (dur > 0)
+        # Rounding a duration to a minute or a rate to three digits is no disagreement.
+        apart = both & (amt > 0) & (np.abs(rate * dur - amt) > 0.01 * amt + rate / 120)
+        rows.refuse(apart, "DUR", "{} h is not AMT / RATE", "Correct one, or give only one.", dur)
+        dur[both] = 0
+    return rate
+
+
+def _kinds(rows: Rows, fields: Fields, codes: Fields, doses: Fields) -> np.ndarray:
+    """The EVID of each record: as given or inferred, with an ignored level counted as other."""
+    evid, mdv = codes["EVID"], codes["MDV"]
+    gives = doses["amt"] > 0
+    if doses["ss"].any():
+        gives |= (doses["ss"] > 0) & (doses["rate"] > 0) & (doses["ii"] == 0) & (doses["addl"] == 0)
+    if (unstated := evid < 0).any():
+        is_level = ~gives & (~np.isnan(fields["DV"]) | (mdv == 0))
+        evid = np.where(unstated, np.int8(OTHER) - gives - np.int8(2) * is_level, evid)
+    is_dose = (evid == DOSE) | (evid == RESET_AND_DOSE)
+    remedy = "Set EVID to 1 if it is a dose, or else leave AMT empty."
+    rows.refuse((doses["amt"] > 0) & ~is_dose, "EVID", "{} does not go with an AMT", remedy, evid)
+    if (empty := is_dose & ~gives).any():
+        _check_empty_doses(rows, fields, doses, empty)
+        evid[empty] = np.where(evid[empty] == DOSE, OTHER, RESET)
+    if (ignored := (evid == LEVEL) & (mdv == 1)).any():
+        rows.count(ignored, "level marked as missing or ignored, not fitted or forecast")
+        evid[ignored] = OTHER
+    return evid
+
+
+def _check_empty_doses(rows: Rows, fields: Fields, doses: Fields, empty: np.ndarray) -> None:
+    remedy = "Give the dose in mg. A constant infusion at steady state has SS=1, II=0 and a RATE."
+    described = (doses["rate"] + doses["dur"] + doses["ss"] > 0) | (fields["AMT"] != 0)
+    rows.refuse(empty & described, "AMT", "the dose has no amount", remedy)
+    rows.flag(empty & ~described, "dose of 0 mg", "Remove the row, or give the amount.")
+
+
+def _clear_other_rows(rows: Rows, doses: Fields, evid: np.ndarray) -> None:
+    """Files often repeat RATE or II on every row, which means nothing where there is no dose."""
+    is_dose = (evid == DOSE) | (evid == RESET_AND_DOSE)
+    described = (doses["addl"] > 0) | (doses["ss"] > 0)
+    remedy = "If it is a dose, give its AMT."
+    rows.flag(described & ~is_dose, "ADDL or SS on a row with no dose is not used", remedy)
+    rows.flag(
+        (doses["rate"] > 0) & (evid == OTHER), "RATE on a row with no dose is not used", remedy
+    )
+    for values in doses.values():
+        if (stray := (values > 0) & ~is_dose).any():
+            values[stray] = 0
+
+
+def _levels(rows: Rows, dv: np.ndarray, is_level: np.ndarray) -> np.ndarray:
+    levels = np.flatnonzero(is_level)
+    given = dv[levels]
+    remedy = "Give the level, or set MDV to 1."
+    rows.refuse(levels[np.isnan(given)], "DV", "the level is empty", remedy)
+    remedy = "Correct it, set MDV to 1, or list the code under `missing` in the mapping."
+    rows.refuse(levels[given < 0], "DV", "{} is negative", remedy, dv)
+    kept = np.full(len(dv), np.nan)
+    kept[levels] = given
+    return kept

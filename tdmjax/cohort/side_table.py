@@ -1,0 +1,94 @@
+"""Tables with one row for each ID, whose values hold throughout its records."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tdmjax.cohort.account import Account
+from tdmjax.cohort.covariates import Covariates, read_covariates
+from tdmjax.cohort.draft import Draft, patients_of
+from tdmjax.cohort.layout import open_layout
+from tdmjax.cohort.mapping import Mapping, TableMapping
+from tdmjax.cohort.runs import any_by
+from tdmjax.cohort.sheet import Sheet, whole_sheet
+from tdmjax.cohort.vocabulary import JOINED, plain_name
+from tdmjax.errors import InputError
+
+
+@dataclass(frozen=True)
+class SideTable:
+    """Values for each of `ids`, which are patients rather than courses if `by_patient`."""
+
+    name: str
+    ids: pd.Index
+    by_patient: bool
+    patients: pa.Array | None
+    covariates: Covariates
+
+    def positions(self, draft: Draft) -> np.ndarray:
+        """For each course, its row here, or -1."""
+        return self.ids.get_indexer(
+            (draft.patients if self.by_patient else draft.rows.ids).to_pylist()
+        )
+
+    def added_to(self, draft: Draft) -> Draft:
+        """Its values fill the courses that have none of their own."""
+        found, course = self.positions(draft), draft.rows.course
+        if (found < 0).any():
+            first = np.unique(course, return_index=True)[1]
+            remedy = "Add it, and check that both tables write the ID alike."
+            draft.rows.flag(first[found < 0], f"ID is not in {self.name}", remedy)
+        covariates = dict(draft.covariates)
+        for name, values in self.covariates.items():
+            added = pd.api.extensions.take(values, found[course], allow_fill=True)
+            covariates[name] = _filled(covariates.get(name), added, course)
+        patients = draft.patients
+        if self.patients is not None:
+            patients = pc.coalesce(self.patients.take(pa.array(found, mask=found < 0)), patients)
+        return replace(draft, patients=patients, covariates=covariates)
+
+
+def _filled(own: np.ndarray | None, added: np.ndarray, course: np.ndarray) -> np.ndarray:
+    if own is None:
+        return added
+    has_own = any_by(course, pd.notna(own), course.max() + 1)[course]
+    if isinstance(own, pd.Categorical) or isinstance(added, pd.Categorical):
+        return pd.Categorical(pd.array(np.where(has_own, own, added), "str"))
+    return np.where(has_own, own, added)
+
+
+def side_table(sheet: Sheet, covariates: Covariates, with_patients: bool) -> SideTable:
+    """Rows that repeat an ID must agree."""
+    rows = sheet.rows
+    first = np.unique(rows.course, return_index=True)[1]
+    for name, values in covariates.items():
+        codes = pd.factorize(values)[0]
+        remedy = "Keep one row for each ID, and put values that change in a table with times."
+        fault = "it differs from an earlier row of this ID"
+        rows.refuse(codes != codes[first][rows.course], name, fault, remedy)
+    return SideTable(
+        sheet.layout.source.name,
+        pd.Index(rows.ids.to_pylist(), dtype=object),
+        plain_name(sheet.layout.heading("ID")) == "PATIENT",
+        patients_of(rows, sheet.labels("PATIENT")) if with_patients else None,
+        {name: values[first] for name, values in covariates.items()},
+    )
+
+
+def read_joins(mapping: Mapping, account: Account) -> list[SideTable]:
+    """The mapping's side tables. They are looked up, so their rows are no part of the flow."""
+    aside = Account(account.findings, notes=account.notes)
+    return [_read_join(own, mapping, aside) for own in mapping.join]
+
+
+def _read_join(own: TableMapping, mapping: Mapping, account: Account) -> SideTable:
+    if own.file is None:
+        raise InputError('A join in the mapping has no file. Add one: file = "admissions.csv".')
+    layout = open_layout(mapping.folder / own.file, "join", JOINED, mapping, own, account)
+    wanted = {plain_name(name) for name in own.columns} - {"ID"} or set(layout.names)
+    sheet = whole_sheet(layout, account)
+    covariates = read_covariates(sheet, [name for name in layout.covariates if name in wanted])
+    return side_table(sheet, covariates, "PATIENT" in wanted)

@@ -1,0 +1,95 @@
+"""The columns that each kind of table has, and what other programs call them."""
+
+import re
+from dataclasses import dataclass
+
+from tdmjax.units import STANDARD_COVARIATES
+
+DATE_ORDERS = {"DATE": None, "DAT1": "dmy", "DAT2": "ymd", "DAT3": "ydm"}
+KNOWN_COVARIATES = (*STANDARD_COVARIATES, "SEX", "FEMALE", "HD")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """`fields` have a meaning here; an alias stands for its field only if that is absent.
+
+    With `open_ended`, any other column is a covariate; without, only the known covariates are.
+    """
+
+    required: tuple[str, ...]
+    fields: tuple[str, ...]
+    aliases: dict[str, str]
+    open_ended: bool
+
+
+def _aliases(**others: str) -> dict[str, str]:
+    return {alias: name for name, aliases in others.items() for alias in aliases.split()}
+
+
+_WHO_AND_WHEN = ("ID", "PATIENT", "TIME", *DATE_ORDERS)
+_DOSE = ("AMT", "RATE", "DUR", "ADDL", "II", "SS", "CMT", "ADM")
+_LEVEL = ("DV", "MDV", "CENS", "BLQ", "LLOQ", "LIMIT", "DVID", "OCC")
+_ID = _aliases(ID="MRN PATIENT_ID PATIENTID SUBJECT SUBJECT_ID SUBJID USUBJID")
+_TIME = _aliases(TIME="DATETIME DATE_TIME TIMESTAMP")
+_HOSPITAL = _ID | _TIME | _aliases(TIME="CHARTTIME", UNIT="UNITS UOM VALUEUOM")
+COVARIATE_ALIASES = _aliases(
+    WT="WEIGHT", HT="HEIGHT", SCR="CREATININE CREAT CREA", SEX="GENDER", HD="DIALYSIS"
+)
+
+EVENTS = Vocabulary(
+    ("ID", "TIME", "AMT", "DV"),
+    (*_WHO_AND_WHEN, "EVID", *_DOSE, *_LEVEL),
+    _ID
+    | _TIME
+    | _aliases(AMT="DOSE AMOUNT", DV="Y OUT CONC OBSERVATION", DUR="TINF DURATION", ADM="INPUT")
+    | _aliases(BLQ="BQL", LLOQ="LOQ", DVID="YTYPE OUTEQ", CENS="CENSORING", OCC="OCCASION"),
+    open_ended=True,
+)
+JOINED = Vocabulary(("ID",), ("ID", "PATIENT"), _ID, open_ended=True)
+HOSPITAL = {
+    "doses": Vocabulary(
+        ("ID", "TIME", "AMT"),
+        (*_WHO_AND_WHEN, *_DOSE, "END", "UNIT", "ACTION"),
+        _HOSPITAL
+        | _aliases(TIME="START STARTTIME START_TIME TAKEN TAKEN_TIME ADMIN_DTTM ADMIN_TIME")
+        | _aliases(END="STOP ENDTIME END_TIME STOP_TIME", DUR="DURATION TINF", ADM="ROUTE")
+        | _aliases(AMT="DOSE AMOUNT DOSE_GIVEN MED_DOSE", ACTION="STATUS EVENT_TXT MAR_ACTION")
+        | _aliases(UNIT="DOSE_UNIT DOSE_GIVEN_UNIT MED_DOSE_UNIT AMOUNTUOM"),
+        open_ended=False,
+    ),
+    "levels": Vocabulary(
+        ("ID", "TIME", "DV"),
+        (*_WHO_AND_WHEN, *_LEVEL, "CMT", "UNIT"),
+        _HOSPITAL
+        | _aliases(TIME="DRAWN COLLECTED SAMPLE_TIME", BLQ="BQL", LLOQ="LOQ", OCC="OCCASION")
+        | _aliases(DV="RESULT VALUE LEVEL CONC CONCENTRATION", DVID="TEST ANALYTE ITEMID"),
+        open_ended=False,
+    ),
+    "covariates": Vocabulary(
+        ("ID", "TIME"),
+        (*_WHO_AND_WHEN, "NAME", "VALUE", "UNIT"),
+        _HOSPITAL
+        | COVARIATE_ALIASES
+        | _aliases(TIME="DRAWN COLLECTED RECORDED RECORDED_DTTM MEASURED")
+        | _aliases(NAME="TEST COVARIATE VARIABLE", VALUE="RESULT"),
+        open_ended=True,
+    ),
+    "patients": Vocabulary(
+        ("ID",),
+        ("ID", "PATIENT", "BIRTH"),
+        _ID | COVARIATE_ALIASES | _aliases(BIRTH="DOB BIRTH_DATE BIRTHDATE DATE_OF_BIRTH"),
+        open_ended=True,
+    ),
+}
+
+
+def name_and_unit(heading: str) -> tuple[str, str | None]:
+    """`#scr [umol/L]` is ("SCR", "umol/L")."""
+    parts = re.fullmatch(r"([^\[(]+)[\[(](.*)[\])]", heading.strip(), re.DOTALL)
+    name, unit = parts.groups() if parts else (heading, None)
+    return "_".join(re.findall(r"\w+", name)).upper(), unit
+
+
+def plain_name(heading: str) -> str:
+    """The name in a heading, as formulas see it."""
+    return name_and_unit(heading)[0]
