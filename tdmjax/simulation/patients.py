@@ -1,0 +1,141 @@
+"""Covariates at the start of treatment. The children are those of the paper's Table 1."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.random import Generator
+
+from tdmjax.engine.covariates import impossible
+from tdmjax.errors import InputError
+from tdmjax.model.population import PopulationModel
+
+Columns = dict[str, np.ndarray]
+
+WEEKS_PER_YEAR = 365.25 / 7
+_DRAWN = ("WT", "HT", "AGE", "SCR", "FEMALE", "PMA", "GA", "PNA", "CRCL", "HD", "PF")
+_USUAL = {"neonates": ("PMA", "GA", "PNA"), "children": ("PMA",), "adults": ("CRCL", "HD")}
+_MOST_DRAWS = 100
+
+# The share of the paper's children under each age, and a sick child's median size at each age.
+_AGE_QUANTILES = {
+    0: 0.25,
+    0.093: 0.31,
+    0.187: 0.45,
+    0.25: 0.6,
+    0.373: 1,
+    0.5: 2,
+    0.75: 4.7,
+    0.945: 12,
+    1: 17.9,
+}
+_YEARS = (0.25, 0.6, 1, 2, 4.7, 12, 18)
+_KILOGRAMS = (5.4, 7, 8.3, 10.3, 15, 33, 52)
+_CENTIMETRES = (59, 66, 73, 84, 104, 145, 165)
+
+
+def population_of(model: PopulationModel) -> str:
+    """The age group that a model's ranges point to, or else its covariates."""
+    youngest, oldest = model.ranges.get("AGE", (0, np.inf))
+    newborn = model.ranges.get("PMA", (0, np.inf))[1] < 100 or oldest < 0.5
+    if newborn or (youngest == 0 and {"GA", "PNA"} & set(model.covariates)):
+        return "neonates"
+    adult_renal = "CRCL" in model.covariates or "cockcroft_gault" in model.text
+    heavy = model.ranges.get("WT", (0, np.inf))[0] >= 30
+    return "adults" if youngest >= 15 or heavy or (adult_renal and oldest > 25) else "children"
+
+
+def recorded_covariates(model: PopulationModel, population: str) -> list[str]:
+    """The covariates that the table holds: those usual at this age, and the model's own."""
+    if unknown := [name for name in model.covariates if name not in _DRAWN]:
+        raise InputError(
+            f"model {model.name}: {', '.join(unknown)} cannot be simulated. Put a number in its "
+            f"place in the formulas, or use only {', '.join(_DRAWN)}."
+        )
+    wanted = {*_DRAWN[:5], *_USUAL[population], *model.covariates}
+    return [name for name in _DRAWN if name in wanted]
+
+
+def draw_patients(rng: Generator, size: int, model: PopulationModel, population: str) -> Columns:
+    """`size` patients who are within the model's ranges, and to whom its formulas apply."""
+    found: list[Columns] = []
+    for _ in range(_MOST_DRAWS):
+        drawn = _draw(rng, max(size, 1000), population)
+        suits = _suits(model, drawn)
+        found.append({name: values[suits] for name, values in drawn.items()})
+        if sum(len(part["WT"]) for part in found) >= size:
+            return {name: np.concatenate([part[name] for part in found])[:size] for name in drawn}
+    raise InputError(
+        f"model {model.name}: hardly any simulated {population} are within its ranges and get "
+        "positive parameters. Choose another population, or check the ranges and formulas."
+    )
+
+
+def _suits(model: PopulationModel, patients: Columns) -> np.ndarray:
+    terms = model.terms(patients, len(patients["WT"]))
+    with np.errstate(all="ignore"):
+        typical = model.structure.parameters(terms, np.ones(len(model.etas)), np)
+    return ~np.logical_or.reduce(
+        [model.outside_population(patients), *impossible(typical).values()]
+    )
+
+
+def _draw(rng: Generator, size: int, population: str) -> Columns:
+    def around(median: np.ndarray | float, log_sd: float) -> np.ndarray:
+        return median * np.exp(log_sd * rng.standard_normal(size).clip(-3, 3))
+
+    female = (rng.random(size) < 0.464).astype(float)
+    own = _GROUPS[population](rng, female, around)
+    weight, creatinine, age = own["WT"], own["SCR"], own["AGE"]
+    gestation = own.get("GA", np.full(size, 40.0))
+    # A measured clearance is what is excreted in a day, in mg, over the level: 14.4 gives mL/min.
+    excreted = around(weight * np.interp(age, (0, 18, 90), (10, 22, 10)), 0.15)
+    return own | {
+        "FEMALE": female,
+        "GA": gestation,
+        "PNA": age * 365.25,
+        "PMA": gestation + age * WEEKS_PER_YEAR,
+        "CRCL": excreted / (14.4 * creatinine),
+        "HD": np.zeros(size),
+        "PF": around(200, 0.4),
+    }
+
+
+Around = Callable[[np.ndarray | float, float], np.ndarray]
+
+
+def _neonates(rng: Generator, female: np.ndarray, around: Around) -> Columns:
+    gestation, days = rng.triangular(24, 37, 42, len(female)), around(8, 0.8).clip(1, 60)
+    weeks = gestation + days / 7
+    weight = around(np.interp(weeks, (24, 28, 34, 40, 50), (0.65, 1.05, 2.1, 3.3, 5.2)), 0.15)
+    return {
+        "AGE": days / 365.25,
+        "GA": gestation,
+        "WT": weight,
+        "HT": around(34.5 * weight**0.31, 0.03),
+        "SCR": around(np.interp(weeks, (24, 50), (0.8, 0.3)), 0.3),
+    }
+
+
+def _children(rng: Generator, female: np.ndarray, around: Around) -> Columns:
+    shares, years = zip(*_AGE_QUANTILES.items(), strict=True)
+    age = np.exp(np.interp(rng.random(len(female)), shares, np.log(years)))
+    build, height = around(1, 0.15), np.interp(age, _YEARS, _CENTIMETRES)
+    return {
+        "AGE": age,
+        "WT": np.interp(age, _YEARS, _KILOGRAMS) * build,
+        "HT": around(height * build**0.2, 0.02),
+        "SCR": around(0.33 * (height / 84) ** 0.7, 0.55),
+    }
+
+
+def _adults(rng: Generator, female: np.ndarray, around: Around) -> Columns:
+    height = around(176 - 13 * female, 0.04)
+    return {
+        "AGE": rng.triangular(18, 65, 92, len(female)),
+        "WT": around(27, 0.2) * (height / 100) ** 2,
+        "HT": height,
+        "SCR": around(1 - 0.2 * female, 0.35),
+    }
+
+
+_GROUPS = {"neonates": _neonates, "children": _children, "adults": _adults}

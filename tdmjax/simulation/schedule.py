@@ -1,0 +1,110 @@
+"""When doses are given and blood is drawn. No time depends on what the levels show."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from tdmjax.pk.ragged import Index, spread
+from tdmjax.simulation.protocols import Protocol
+
+MOST_OCCASIONS = 8
+LONGEST_COURSE = 30 * 24
+"""Hours. No record is later."""
+GRID_HOURS = 6
+"""Clearance is renewed at every record, and records are due at least this often."""
+
+_LEAD_HOURS = 92
+_ANOTHER_OCCASION = 0.52
+_TWO_LEVELS = 0.6
+# Hours before the next dose at each quartile, for troughs 5.48 to 5.82 h into a 6 h interval.
+_TROUGH_QUARTILES = (0.05, 0.18, 0.5, 0.52, 0.95)
+# Two levels of an occasion must be under 12 h apart, so a longer interval has a mid for a trough.
+_LATEST_LEVEL = 12
+
+
+class Kind(IntEnum):
+    CREATININE = 0
+    LEVEL = 1
+    DOSE = 2
+    GRID = 3
+
+
+class Schedule(NamedTuple):
+    """Each record's `patient`, `time` (h) and `kind`, in order, and each patient's `interval`."""
+
+    patient: Index
+    time: np.ndarray
+    kind: Index
+    interval: np.ndarray
+
+
+def draw_schedule(rng: Generator, size: int, protocol: Protocol, irregular: bool) -> Schedule:
+    """Each course ends with the dose after its last level."""
+    interval = rng.choice(list(protocol.intervals), size, p=list(protocol.intervals.values()))
+    sampled, held = _sampled_doses(rng, interval)
+    counts = (sampled * held).max(axis=1) + 2
+    patient, number = spread(counts)
+    owner, occasion = np.nonzero(held)
+    dose = (np.cumsum(counts) - counts)[owner] + sampled[held]
+    lateness = rng.normal(0, 0.4, len(number)).clip(-1, 1) * (number > 0) * irregular
+    lateness[dose + 1] = lateness[dose]  # a trough is timed for a whole interval
+    time = number * interval[patient] + lateness
+    which, after = _sampling_times(rng, interval[owner], occasion == 0, protocol.infusion)
+    end = time[np.cumsum(counts) - 1]
+    parts = {
+        Kind.CREATININE: _creatinine_times(rng, end),
+        Kind.LEVEL: (owner[which], time[dose][which] + after),
+        Kind.DOSE: (patient, time),
+        Kind.GRID: _between_doses(patient, time, interval[patient] * (time < end[patient])),
+    }
+    return Schedule(*_in_order(parts), interval)
+
+
+def _sampled_doses(rng: Generator, interval: np.ndarray) -> tuple[Index, np.ndarray]:
+    """The dose, from 0, after which each occasion falls, and whether the occasion takes place."""
+    shape = (len(interval), MOST_OCCASIONS)
+    waits = rng.lognormal(np.log(_LEAD_HOURS), 0.55, shape).clip(24, 240)
+    waits[:, 0] = 24 + rng.exponential(16, len(interval)).clip(max=72)
+    sampled = np.rint(waits / interval[:, None]).astype(np.int64).cumsum(axis=1)
+    sampled[:, 0] += sampled[:, 0] * interval < 24
+    goes_on = (rng.random(shape) < _ANOTHER_OCCASION) | (np.arange(MOST_OCCASIONS) < 2)
+    in_time = (sampled + 2) * interval[:, None] < LONGEST_COURSE
+    return sampled, np.logical_and.accumulate(goes_on & in_time, axis=1)
+
+
+def _sampling_times(
+    rng: Generator, interval: np.ndarray, first: np.ndarray, infusion: float
+) -> tuple[Index, np.ndarray]:
+    """For each level, its occasion and the hours since the dose began."""
+    size, earliest_mid = len(interval), infusion + 2.1
+    peak = infusion + rng.normal(1, 0.12, size).clip(0.55, 1.5)
+    latest_mid = np.minimum(interval, _LATEST_LEVEL) - 1.05
+    mid = earliest_mid + (latest_mid - earliest_mid) * np.sqrt(rng.random(size))
+    trough = interval - np.interp(rng.random(size), np.linspace(0, 1, 5), _TROUGH_QUARTILES)
+    late = np.where((rng.random(size) < 0.15) | (interval > _LATEST_LEVEL), mid, trough)
+    drawn = np.stack([first | (rng.random(size) < _TWO_LEVELS), np.ones(size, bool)], axis=1)
+    return np.nonzero(drawn)[0], np.stack([peak, late], axis=1)[drawn]
+
+
+def _creatinine_times(rng: Generator, end: np.ndarray) -> tuple[Index, np.ndarray]:
+    """The morning round of the ward, on most days and never two days missed in a row."""
+    morning = rng.uniform(4, 28, len(end))
+    patient, day = spread(np.ceil((end - morning) / 24).astype(np.int64))
+    missed = rng.random(len(day)) < 0.45
+    drawn = ~missed | np.roll(missed, 1)
+    return patient[drawn], (morning[patient] + 24 * day)[drawn]
+
+
+def _between_doses(patient: Index, time: np.ndarray, gap: np.ndarray) -> tuple[Index, np.ndarray]:
+    dose, position = spread(np.maximum(gap // GRID_HOURS - 1, 0))
+    return patient[dose], time[dose] + GRID_HOURS * (position + 1)
+
+
+def _in_order(parts: dict[Kind, tuple[Index, np.ndarray]]) -> tuple[Index, np.ndarray, Index]:
+    patient, time = map(np.concatenate, zip(*parts.values(), strict=True))
+    kind = np.repeat(np.array(list(parts), np.int8), [len(part[0]) for part in parts.values()])
+    time = time.round(2)
+    order = np.argsort(patient * LONGEST_COURSE + time, kind="stable")
+    return patient[order], time[order], kind[order]

@@ -1,0 +1,178 @@
+"""A simulated cohort as an event table, a chunk of patients at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+from numpy.random import Generator
+
+from tdmjax.cohort.cohort import Cohort
+from tdmjax.engine.cases import whole_courses
+from tdmjax.engine.histories import Histories, build_histories
+from tdmjax.engine.kernels import find_devices
+from tdmjax.engine.options import CaseOptions
+from tdmjax.engine.run import run_methods
+from tdmjax.errors import InputError
+from tdmjax.model.load import load_model
+from tdmjax.model.population import PopulationModel
+from tdmjax.pk.numeric_model import numeric_model
+from tdmjax.pk.ragged import latest, starts
+from tdmjax.simulation.kidneys import draw_changes
+from tdmjax.simulation.options import SimulationOptions
+from tdmjax.simulation.patients import (
+    WEEKS_PER_YEAR,
+    Columns,
+    draw_patients,
+    population_of,
+    recorded_covariates,
+)
+from tdmjax.simulation.protocols import Protocol, protocol_for
+from tdmjax.simulation.schedule import MOST_OCCASIONS, Kind, Schedule, draw_schedule
+from tdmjax.simulation.treatment import Plan, Treatment, significant
+
+CHUNK = 10_000
+"""Patients simulated at once. Each chunk has its own random stream."""
+
+_CREATININE_LOG_SD = 0.1
+# A published residual error includes the change within patients that its model left out. Where
+# that change is simulated, half of the residual variance is taken to remain.
+_ERROR_BESIDE_DRIFT = 0.5**0.5
+_DECIMALS = {"WT": 2, "AGE": 3, "SCR": 2, "PF": 0}
+_EVID = np.array([{Kind.LEVEL: 0, Kind.DOSE: 1}.get(kind, 2) for kind in Kind], np.int8)
+
+
+def simulate_chunks(patients: int, seed: int, options: SimulationOptions) -> Iterator[pd.DataFrame]:
+    """The event table, in pieces of whole patients."""
+    model = load_model(options.model)
+    for first in range(0, patients, CHUNK):
+        rng = np.random.default_rng([seed, first])
+        table = _simulate(rng, min(CHUNK, patients - first), model, options)
+        table["ID"] += first
+        yield table
+
+
+def _simulate(
+    rng: Generator, size: int, model: PopulationModel, options: SimulationOptions
+) -> pd.DataFrame:
+    population = population_of(model) if options.population == "auto" else options.population
+    names, protocol = recorded_covariates(model, population), protocol_for(model, population)
+    patients = draw_patients(rng, size, model, population)
+    schedule = draw_schedule(rng, size, protocol, options.dose_times == "irregular")
+    plan = _plan(rng, model, protocol, patients["WT"], schedule.interval)
+    change, rise = draw_changes(rng, schedule, options.drift)
+    clearance = options.clearance_shift * np.exp(change)
+    rise += rng.normal(0, _CREATININE_LOG_SD, len(rise))
+    recorded = _covariates({name: patients[name] for name in names}, schedule, rise)
+    exact = options.drift == "none"
+    # With drift, creatinine is an effect of clearance, and must not act on it a second time.
+    acting = recorded if exact else recorded | _at_start(patients, schedule)
+    covariates = {name: acting[name] for name in model.covariates}
+    covariates |= _treatment_covariates(rng, schedule, clearance)
+    cases = whole_courses(_unit_doses(schedule, protocol, covariates), CaseOptions())
+    histories = build_histories(cases, model)
+    error_scale = 1.0 if exact else _ERROR_BESIDE_DRIFT
+    treatment = Treatment(plan, protocol.target, protocol.half_life, error_scale)
+    events, true_level = _events(schedule, protocol, treatment, histories)
+    sex = pd.Categorical.from_codes(recorded.pop("FEMALE").astype(np.int8), ["M", "F"])
+    truth = _truth(histories, np.asarray(plan.eta), clearance)
+    return pd.DataFrame(events | recorded | {"SEX": sex, "TRUE_CONC": true_level} | truth)
+
+
+def _plan(
+    rng: Generator,
+    model: PopulationModel,
+    protocol: Protocol,
+    weight: np.ndarray,
+    interval: np.ndarray,
+) -> Plan:
+    cholesky = numeric_model(model, periods=MOST_OCCASIONS).cholesky
+    eta = cholesky @ rng.standard_normal((len(cholesky), len(weight)))
+    dose = significant(protocol.daily_dose * weight * interval / 24, 2, np)
+    return Plan._make([eta, dose, interval])
+
+
+def _covariates(patients: Columns, schedule: Schedule, rise: np.ndarray) -> Columns:
+    """Ages and creatinine are renewed when creatinine is measured, and carried forward."""
+    measured = (schedule.kind == Kind.CREATININE) | starts(schedule.patient)
+    patient, days = schedule.patient[measured], schedule.time[measured] / 24
+    ratio, source = np.exp(rise[measured]), np.cumsum(measured) - 1
+    factors = {"SCR": ratio, "CRCL": 1 / ratio}
+    growth = {"PNA": days, "PMA": days / 7, "AGE": days / 7 / WEEKS_PER_YEAR}
+    renewed = {
+        name: values[patient] * factors.get(name, 1) + growth.get(name, 0)
+        for name, values in patients.items()
+    }
+    return {name: values.round(_DECIMALS.get(name, 1))[source] for name, values in renewed.items()}
+
+
+def _at_start(patients: Columns, schedule: Schedule) -> Columns:
+    return {name: patients[name][schedule.patient] for name in ("SCR", "CRCL")}
+
+
+def _treatment_covariates(rng: Generator, schedule: Schedule, clearance: np.ndarray) -> Columns:
+    level = latest((schedule.kind == Kind.LEVEL) | starts(schedule.patient))
+    since = schedule.time - schedule.time[level]
+    columns = (schedule.patient.astype(float), clearance, since, rng.random(len(since)))
+    return dict(zip(Treatment.needs.covariates, columns, strict=True))
+
+
+def _unit_doses(schedule: Schedule, protocol: Protocol, covariates: Columns) -> Cohort:
+    amount = (schedule.kind == Kind.DOSE).astype(float)
+    events = {
+        "course": schedule.patient.astype(np.int32),
+        "time": schedule.time,
+        "clock": schedule.time,
+        "evid": _EVID[schedule.kind],
+        "amt": amount,
+        "rate": _rate(amount, protocol),
+    }
+    events |= dict.fromkeys(("dur", "ii"), 0.0) | {"dv": 1.0, "occ": np.nan}
+    events |= dict.fromkeys(("addl", "ss", "cmt", "cens"), np.int8(0))
+    courses = pd.DataFrame({"patient_key": np.zeros(len(schedule.interval), np.uint64)})
+    return Cohort(courses, pd.DataFrame(events, copy=False), pd.DataFrame(covariates, copy=False))
+
+
+def _rate(amount: np.ndarray, protocol: Protocol) -> np.ndarray:
+    return amount / protocol.infusion if protocol.infusion else 0 * amount
+
+
+def _events(
+    schedule: Schedule, protocol: Protocol, treatment: Treatment, histories: Histories
+) -> tuple[Columns, np.ndarray]:
+    """The NONMEM columns, and the true concentration at each level."""
+    (outcome,) = run_methods(histories, [treatment], ["all"], find_devices("cpu")[0])
+    if outcome.status.any():
+        raise InputError(
+            f"model {histories.model.name}: a parameter stops being positive as age or creatinine "
+            "changes. Bound it in the formula with max()."
+        )
+    read = {name: values[0] for name, values in outcome.per_level.items()}
+    is_level, opens = schedule.kind == Kind.LEVEL, starts(schedule.patient)
+    level, true, dose = np.full((3, len(opens)), np.nan)
+    level[is_level], true[is_level] = significant(read["measured"], 4, np), read["true"]
+    dose[is_level], dose[opens] = read["dose"], treatment.plan.dose
+    amount = dose.round(6)[latest(is_level | opens)] * (schedule.kind == Kind.DOSE)
+    return {
+        "ID": schedule.patient + 1,
+        "TIME": schedule.time,
+        "EVID": _EVID[schedule.kind],
+        "AMT": amount,
+        "RATE": _rate(amount, protocol),
+        "DV": level,
+    }, true
+
+
+def _truth(histories: Histories, eta: np.ndarray, clearance: np.ndarray) -> Columns:
+    """Clearance, volume and the random effects at every record."""
+    model, patient = histories.model, histories.cases.records.course
+    names = model.etas
+    own = eta[: len(names), patient]
+    effects = {f"TRUE_ETA_{name}": own[j].copy() for j, name in enumerate(names)}
+    varying = numeric_model(model).occasion_etas
+    for position, j in enumerate(varying):
+        deviation = eta[len(names) + position :: len(varying)][histories.period, patient]
+        effects[f"TRUE_KAPPA_{names[j]}"] = deviation
+        own[j] += deviation
+    terms = histories.terms.values[:, histories.terms.run]
+    true = model.structure.parameters(terms, np.exp(own), np)
+    return {"TRUE_CL": true["CL"] * clearance, "TRUE_V": true["V"]} | effects
