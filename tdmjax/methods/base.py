@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from tdmjax.pk.case import Case
+from tdmjax.pk.case import Case, case_axes
 from tdmjax.pk.numeric_model import NumericModel
 
 QUANTILE_SCORES = 1.6448536269514722 * np.array([-1.5, -1, -0.5, 0, 0.5, 1, 1.5])
@@ -86,3 +87,10 @@ class Method(Protocol):
     def columns(self) -> Columns: ...
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast: ...
+
+
+def forecast_batch(method: Method, model: NumericModel, batch: Case) -> Forecast:
+    """A method over a batch, whose last axis runs over cases."""
+    if method.needs.broadcasts:
+        return method(model, batch)
+    return jax.vmap(lambda case: method(model, case), (case_axes(batch),), -1)(batch)

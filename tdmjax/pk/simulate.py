@@ -37,18 +37,26 @@ def walk(
     rules out reverse-mode derivatives; forward mode is the cheaper one for a few etas anyway.
     """
 
-    def one_step(index: Array, state: State) -> State:
-        return on_step(state, jax.tree.map(lambda field: _row(field, index), steps))
-
     def one_leg(carry: tuple[State, Array], leg: tuple[Array, Any]) -> tuple[Any, Any]:
         (state, begin), (stop, sample) = carry, leg
-        state, reading = on_sample(lax.fori_loop(begin, stop, one_step, state), sample)
+        state, reading = on_sample(walk_between(state, steps, begin, stop, on_step), sample)
         return (state, stop), reading
 
     (state, _), readings = lax.scan(
         one_leg, (state, jnp.asarray(start, stops.dtype)), (stops, samples)
     )
     return state, readings
+
+
+def walk_between(
+    state: State, steps: Steps, begin: Array, stop: Array, on_step: Callable[[State, Steps], State]
+) -> State:
+    """Carry `state` through the steps from `begin` up to `stop`."""
+
+    def one_step(index: Array, state: State) -> State:
+        return on_step(state, jax.tree.map(lambda field: _row(field, index), steps))
+
+    return lax.fori_loop(begin, stop, one_step, state)
 
 
 def _row(field: Array, index: Array) -> Array:
