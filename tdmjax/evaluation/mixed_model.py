@@ -165,8 +165,8 @@ def _products_within(columns: np.ndarray, group: np.ndarray, groups: int) -> np.
     starts, products = np.cumsum(sizes) - sizes, np.empty((groups, len(columns), len(columns)))
     for size in np.unique(sizes):
         alike = np.flatnonzero(sizes == size)
-        blocks = columns.T[order[starts[alike, None] + np.arange(size)]]
-        products[alike] = blocks.swapaxes(1, 2) @ blocks
+        blocks = columns[:, order[starts[alike, None] + np.arange(size)]].swapaxes(0, 1)
+        products[alike] = blocks @ blocks.swapaxes(1, 2)
     return products
 
 

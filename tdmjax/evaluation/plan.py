@@ -78,13 +78,18 @@ def make_plan(options: EvaluationOptions, sample: pd.DataFrame | None = None) ->
         return Plan(options)
     if sample is None:
         raise ValueError("Strata need a sample of the targets.")
-    keys = sample["patient_key"]
-    rows = sample[keys.isin(np.unique(keys)[:SAMPLE_PATIENTS])]
+    rows = sampled_rows(sample)
     asked = {_column(name, rows): cuts for name, cuts in options.cut_points.items()}
     if problems := [text for name in asked if (text := _problem(name, asked[name], rows))]:
         raise InputError.listing("--by", problems)
     cuts = {name: given or _default_cuts(rows[name]) for name, given in asked.items()}
     return Plan(options, tuple(Stratifier(name, cuts[name]) for name in cuts))
+
+
+def sampled_rows(targets: pd.DataFrame) -> pd.DataFrame:
+    """The rows of the `SAMPLE_PATIENTS` patients with the smallest keys."""
+    keys = targets["patient_key"]
+    return targets[keys.isin(np.unique(keys)[:SAMPLE_PATIENTS])]
 
 
 def _column(name: str, rows: pd.DataFrame) -> str:

@@ -17,6 +17,7 @@ from tdmjax.units import STANDARD_COVARIATES
 
 SIGNIFICANCE = 0.05
 _FEWEST_PATIENTS = 3
+_MOST_CATEGORIES = 100
 _FACTORS = ("method", "levels")
 _UNITS = {"lead_time": "day"} | {name: STANDARD_COVARIATES[name].default for name in NUMBERS[1:]}
 _TEXT = ["model", "response", "analysis", "term", "variable", "reference", "unit"]
@@ -56,6 +57,9 @@ class _Regression:
         self.notices: dict[str, None] = {}
 
     def rows(self) -> Iterator[dict]:
+        if len({key[3] for key in self._keys if key[3][0] in _FACTORS}) > _MOST_CATEGORIES:
+            self._notice(f"left out, since methods and schemes number over {_MOST_CATEGORIES}.")
+            return
         numbers = [name for name in NUMBERS if self._patterns([name])]
         for name in numbers:
             if lacking := sum(n for known, n in self._rows_with.items() if name not in known):
@@ -142,12 +146,16 @@ class _Regression:
                 products[pair] += tally.sums[key][0]
         indicators = [at for at, column in enumerate(columns) if column[0] in _FACTORS]
         products[0, indicators] = products[indicators, 0] = products[indicators, indicators]
-        present = self._patient_sums(INTERCEPT, patterns) > 0
-        sums = np.empty((len(columns), np.count_nonzero(present)))
+        unit = unit_positions(tally.patients, tally.units)
+        # Patients in order of unit let every fit read their sums in runs.
+        order = np.argsort(unit.astype(np.uint16), kind="stable")
+        present = order[self._patient_sums(INTERCEPT, patterns)[order] > 0]
+        sums = np.empty((len(columns), len(present)))
         for row, column in zip(sums, columns, strict=True):
             row[:] = self._patient_sums(column, patterns)[present]
-        unit = unit_positions(tally.patients[present], tally.units)
-        return _Data(columns, ClusteredSums(products.transpose(2, 0, 1).copy(), sums, unit))
+        return _Data(
+            columns, ClusteredSums(products.transpose(2, 0, 1).copy(), sums, unit[present])
+        )
 
     def _patient_sums(self, column: Column, patterns: list[tuple[str, ...]]) -> np.ndarray:
         sums = np.zeros(len(self._tally.patients))

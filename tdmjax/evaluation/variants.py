@@ -7,7 +7,7 @@ import pandas as pd
 
 from tdmjax.evaluation.grid import Variant
 
-_METHODS = (
+METHODS = (
     "population",
     "first-order",
     "conventional",
@@ -16,16 +16,16 @@ _METHODS = (
     "posterior",
     "kalman",
 )
-_SCHEMES = ("all", "peak", "mid", "trough")
+SCHEMES = ("all", "peak", "mid", "trough")
 
 
 def method_order(method: str, flat_coef: float | None, process_variance: float | None) -> tuple:
     settings = (-1.0 if value is None else value for value in (flat_coef, process_variance))
-    return (*_rank(method, _METHODS), *settings)
+    return (*_rank(method, METHODS), *settings)
 
 
 def scheme_order(levels: str) -> tuple:
-    return _rank(levels, _SCHEMES)
+    return _rank(levels, SCHEMES)
 
 
 def in_order(variants: Iterable[tuple]) -> list[Variant]:

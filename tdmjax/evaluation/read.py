@@ -1,0 +1,224 @@
+"""Reading a long forecast table, ours or another program's, into checked rows."""
+
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from tdmjax.cohort.account import Account
+from tdmjax.cohort.cells import as_labels, plain_numbers
+from tdmjax.cohort.covariates import read_covariates
+from tdmjax.cohort.layout import Layout, open_layout
+from tdmjax.cohort.mapping import load_mapping
+from tdmjax.cohort.sheet import Sheet, read_sheet
+from tdmjax.cohort.times import read_hours
+from tdmjax.cohort.vocabulary import EVENTS, Vocabulary
+from tdmjax.errors import InputError
+from tdmjax.evaluation.options import REGRESSION_COVARIATES
+from tdmjax.evaluation.variants import METHODS, SCHEMES
+from tdmjax.status import Status
+from tdmjax.units import MILLIGRAMS_PER_LITRE
+
+ForecastSource: TypeAlias = str | os.PathLike | pd.DataFrame
+
+_FORECASTS = ("FORECAST", "IPRED", "IPRE", "PRED")
+_FIELDS = (
+    *("ID", "PATIENT", "OCCASION", "TARGET", "TIME", "LEAD_TIME", "OBSERVED", "CENS"),
+    *("MODEL", "METHOD", "FLAT_COEF", "LEVELS", "PROCESS_VARIANCE", "N_LEVELS", "STATUS"),
+    *(*_FORECASTS, "LOWER", "UPPER", "CRPS", "EVID", "MDV", "AMT"),
+)
+_ALIASES = {alias: name for alias, name in EVENTS.aliases.items() if name == "ID"} | {
+    "DV": "OBSERVED",
+    "OBS": "OBSERVED",
+    "OCC": "OCCASION",
+}
+_ROWS_PER_SHARD = 500_000
+
+
+def read_forecasts(
+    source: ForecastSource,
+    account: Account,
+    covariates: Collection[str] = (),
+    mapping: Path | dict[str, Any] | None = None,
+) -> Iterator[pd.DataFrame]:
+    """The table in shards of whole courses, with every column that `grids_from_table` needs.
+
+    The problems of all shards are raised as one InputError at the end.
+
+    Parameters
+    ----------
+    account
+        Filled in with the rows that were left out or are in doubt.
+    covariates
+        Upper-case columns to read, besides those of the regression.
+    """
+    layout = _open(source, account, covariates, mapping)
+    wanted = [name for name in layout.names if name in _with_companions(covariates)]
+    findings, used = account.findings, False
+    for table in _whole_courses(layout):
+        findings.refused.clear()
+        rows = _rows(_observations(read_sheet(layout, table, account)), wanted)
+        used |= len(rows) > 0
+        if len(rows) and not findings.errors:
+            yield rows
+    if findings.errors:
+        findings.spoils_all = True
+        raise findings.error(layout.source.name)
+    if not used:
+        reasons = "".join(f"; {n:,} left out: {why}" for why, n in account.rows_left_out.items())
+        raise InputError(f"{layout.source.name} has no forecast to score{reasons}. Check the file.")
+
+
+def _with_companions(covariates: Collection[str]) -> set[str]:
+    """SEX and FEMALE can each stand for the other."""
+    names = {*REGRESSION_COVARIATES, *covariates} - set(_FIELDS)
+    return names | {"SEX", "FEMALE"} if names & {"SEX", "FEMALE"} else names
+
+
+def _open(
+    source: ForecastSource, account: Account, covariates: Collection[str], mapping: Any
+) -> Layout:
+    given = Path(source) if isinstance(source, str | os.PathLike) else source
+    if not isinstance(given, Path | pd.DataFrame):
+        kind = type(source).__name__
+        raise InputError(f"Forecasts cannot be read from a {kind}. Give a path or a DataFrame.")
+    fields = (*_FIELDS, *_with_companions(covariates))
+    vocabulary = Vocabulary(("ID", "OBSERVED"), fields, _ALIASES, open_ended=False)
+    rules = load_mapping(mapping, given)
+    layout = open_layout(given, "forecasts", vocabulary, rules, rules, account)
+    present = [name for name in _FORECASTS if name in layout.names]
+    if not present:
+        problem = f"there is no column named {' or '.join(_FORECASTS)}. Name the forecasts so."
+        raise InputError.listing(layout.source.name, [problem])
+    if present != ["FORECAST"]:
+        account.note(f"The forecasts are those of the column {present[0]}.")
+    return layout
+
+
+def _whole_courses(layout: Layout) -> Iterator[pa.Table]:
+    """Cut between batches that share no ID, as the parts of a study's forecasts never do."""
+    ids = [as_labels(batch["ID"]).texts for batch in layout.batches(["ID"])]
+    batch_of_id = np.repeat(np.arange(len(ids)), [len(texts) for texts in ids])
+    code = pd.factorize(pd.array(pa.chunked_array(ids, pa.string()), "str"))[0]
+    reach = np.arange(len(ids))
+    np.maximum.at(reach, batch_of_id, pd.Series(batch_of_id).groupby(code).transform("max"))
+    held = []
+    for at, (batch, last) in enumerate(
+        zip(layout.batches(), np.maximum.accumulate(reach), strict=True)
+    ):
+        held.append(batch)
+        if at == len(ids) - 1 or (last == at and sum(map(len, held)) >= _ROWS_PER_SHARD):
+            yield pa.concat_tables(held)
+            held = []
+
+
+def _observations(sheet: Sheet) -> Sheet:
+    for name in ("EVID", "MDV", "AMT"):
+        if name in sheet:
+            sheet.leave_out(np.nan_to_num(sheet.numbers(name)) != 0, f"{name} marks no observation")
+    empty = np.isnan(sheet.numbers("OBSERVED"))
+    if not sheet.account.findings.errors:
+        sheet.leave_out(empty, "no observed level")
+    return sheet
+
+
+def _rows(sheet: Sheet, covariates: list[str]) -> pd.DataFrame:
+    concentrations = _concentrations(sheet)
+    status = _status(sheet, concentrations["forecast"])
+    concentrations["forecast"] = np.where(status == Status.OK, concentrations["forecast"], np.nan)
+    columns = _target_columns(sheet) | _variant_columns(sheet) | concentrations | {"status": status}
+    return pd.DataFrame(columns | read_covariates(sheet, covariates), copy=False)
+
+
+def _numbers(sheet: Sheet, name: str) -> np.ndarray:
+    return sheet.numbers(name) if name in sheet else np.full(len(sheet), np.nan)
+
+
+def _target_columns(sheet: Sheet) -> dict[str, Any]:
+    cens = np.nan_to_num(_numbers(sheet, "CENS"))
+    remedy = "Write 1 below the limit, -1 above it and otherwise 0."
+    sheet.rows.refuse(~np.isin(cens, (-1, 0, 1)), "CENS", "{} is no code", remedy, cens)
+    lead_time = read_hours(sheet, "LEAD_TIME", 1.0) if "LEAD_TIME" in sheet else np.nan
+    return {
+        "id": sheet.ids.categorical(),
+        "patient_key": _patient_keys(sheet),
+        "occasion": _numbers(sheet, "OCCASION"),
+        "lead_time": lead_time,
+        "cens": np.sign(cens).astype(np.int8),
+    } | {name.lower(): _identifying(sheet, name) for name in ("TARGET", "TIME") if name in sheet}
+
+
+def _patient_keys(sheet: Sheet) -> np.ndarray:
+    """The cohort's hash of `PATIENT`, or of `ID` where that is empty."""
+    patients = sheet.labels("PATIENT") if "PATIENT" in sheet else sheet.ids
+    of_patient, of_id = (
+        labels.spread(pd.util.hash_array(labels.texts.to_numpy(False), categorize=False))
+        for labels in (patients, sheet.ids)
+    )
+    return np.where(patients.among([""]), of_id, of_patient)
+
+
+def _identifying(sheet: Sheet, name: str) -> np.ndarray | pd.Categorical:
+    """A column that only tells levels apart, and so may hold dates or any other text."""
+    numbers = sheet.plain_numbers(name)
+    return sheet.labels(name).categorical() if numbers is None else numbers
+
+
+def _variant_columns(sheet: Sheet) -> dict[str, Any]:
+    return {
+        "model": _names(sheet, "MODEL", "external", ()),
+        "method": _names(sheet, "METHOD", "external", METHODS),
+        "levels": _names(sheet, "LEVELS", "all", SCHEMES),
+        "flat_coef": _numbers(sheet, "FLAT_COEF"),
+        "process_variance": _numbers(sheet, "PROCESS_VARIANCE"),
+        "n_levels": np.nan_to_num(_numbers(sheet, "N_LEVELS")).clip(0, 2**30).astype(np.int32),
+    }
+
+
+def _names(sheet: Sheet, name: str, default: str, known: Collection[str]) -> pd.Categorical:
+    """Text as it was written, except that our own words are known in any letter case."""
+    if name not in sheet:
+        return pd.Categorical.from_codes(np.zeros(len(sheet), np.int8), [default])
+    labels = sheet.labels(name)
+    written = labels.texts.to_pylist()
+    names = [_word(text) if _word(text) in known else text or default for text in written]
+    return labels.renamed(pa.array(names, pa.string())).categorical()
+
+
+def _word(text: str) -> str:
+    return text.lower().replace("_", "-").replace(" ", "-")
+
+
+def _concentrations(sheet: Sheet) -> dict[str, np.ndarray]:
+    """In mg/L. A column whose heading gives no unit has that of the observed levels."""
+    factor = sheet.factor("OBSERVED", MILLIGRAMS_PER_LITRE)
+
+    def read(name: str) -> np.ndarray:
+        # An infinite forecast is a failure to count rather than a cell to correct.
+        values = plain_numbers(sheet.table[name], sheet.decimal) if name in sheet else None
+        values = _numbers(sheet, name) if values is None else values
+        return values * sheet.factor(name, MILLIGRAMS_PER_LITRE, factor)
+
+    observed, lower, upper = sheet.numbers("OBSERVED") * factor, read("LOWER"), read("UPPER")
+    sheet.rows.refuse(lower > upper, "LOWER", "{} is above UPPER", "Swap the two.", lower)
+    sheet.rows.count(observed == 0, "the observed level is 0, which may stand for a missing one")
+    forecast = read(next(name for name in _FORECASTS if name in sheet))
+    spread = {"lower": lower, "upper": upper, "crps": read("CRPS")}
+    return {"observed": observed, "forecast": forecast} | spread
+
+
+def _status(sheet: Sheet, forecast: np.ndarray) -> np.ndarray:
+    codes = {status.label: status.value for status in Status}
+    names = _names(sheet, "STATUS", Status.OK.label, codes)
+    unknown = [word for word in names.categories if word not in codes]
+    if unknown:
+        words = ", ".join(f'"{word[:40]}"' for word in unknown[:10])
+        sheet.account.note(f'Only the status "ok" is scored. These count as failed: {words}.')
+    by_word = np.array([codes.get(word, Status.FAILED) for word in names.categories], np.int8)
+    status = by_word[names.codes]
+    status[(status == Status.OK) & ~np.isfinite(forecast)] = Status.NOT_FINITE
+    return status

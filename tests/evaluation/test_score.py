@@ -1,0 +1,148 @@
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+from tdmjax.cohort.account import Account
+from tdmjax.cohort.read import read_cohort
+from tdmjax.errors import InputError
+from tdmjax.evaluation import read, table
+from tdmjax.evaluation.options import EvaluationOptions
+from tdmjax.evaluation.score import score_forecasts
+from tests.evaluation.grids import assert_same_tables, evaluated, long_form, simulated_grid
+
+OPTIONS = {"by": "WT,occasion", "bootstrap": 50}
+
+
+def scored(source, mapping=None, **options):
+    return score_forecasts(source, EvaluationOptions(**options), mapping)[0]
+
+
+def written(tmp_path, text):
+    path = tmp_path / "forecasts.csv"
+    path.write_text(text)
+    return path
+
+
+@pytest.fixture(scope="module")
+def study():
+    """The tables of a grid whose patients have a cohort's keys, and its forecast table."""
+    grid = simulated_grid(40, models=("a", "b"))
+    names = pd.Series(pd.factorize(grid.targets.patient_key)[0]).map("{:03}".format)
+    events = pd.DataFrame({"ID": names.unique(), "TIME": 0, "AMT": 100, "DV": np.nan})
+    keys = read_cohort(events)[0].courses.set_index("id").patient_key
+    targets = grid.targets.assign(
+        patient_key=names.map(keys),
+        patient=names,
+        id=names + "-" + (grid.targets.index % 2).astype(str),
+        cens=(grid.targets.index % 17 == 0) * 1,
+    )
+    grid = replace(grid, targets=targets)
+    return evaluated(grid, **OPTIONS), long_form(grid).drop(columns=["patient_key", "error"])
+
+
+def test_a_shuffled_forecast_table_gives_the_tables_of_its_grid(study):
+    expected, forecasts = study
+    assert_same_tables(scored(forecasts.sample(frac=1, random_state=0), **OPTIONS), expected)
+
+
+def test_csv_in_capitals_and_without_target_numbers_gives_the_same(study, tmp_path):
+    expected, forecasts = study
+    text = forecasts.drop(columns="target").rename(columns=str.upper).to_csv(index=False)
+    assert_same_tables(scored(written(tmp_path, text), **OPTIONS), expected)
+
+
+@pytest.mark.parametrize(("split", "shards"), [("occasion", 1), ("model", 1), ("course", 2)])
+def test_parts_stream_only_where_they_share_no_course(study, split, shards, tmp_path, monkeypatch):
+    expected, forecasts = study
+    for name, part in forecasts.groupby(forecasts.get(split, forecasts.id.str[-1])):
+        part.to_parquet(tmp_path / f"{name}.parquet", index=False)
+    monkeypatch.setattr(read, "_ROWS_PER_SHARD", 10)
+    monkeypatch.setattr(table, "_GRID_CELLS", 1000)
+    assert len(list(read.read_forecasts(tmp_path, Account()))) == shards
+    assert_same_tables(scored(tmp_path, **OPTIONS), expected)
+
+
+def test_three_columns_are_enough():
+    frame = pd.DataFrame({"Id": ["007", "7", "NA"], "Observed": 10, "Forecast": [12, 12, None]})
+    result = scored(frame)
+    row = result.metrics.iloc[0]
+    assert (row.method, row.levels, row.n, row.patients, row.failed) == ("external", "all", 2, 2, 1)
+    assert row.rbias == pytest.approx(200 / 11)
+    assert result.failures.status.tolist() == ["not-finite"]
+    assert result.lead_time.empty
+
+
+def test_a_nonmem_table_is_scored_on_its_observations(tmp_path):
+    text = """TABLE NO.  1
+ ID          TIME        MDV         PRED        IPRED       DV          ETA1
+  1.0000E+00  0.0000E+00  1.0000E+00  0.0000E+00  0.0000E+00  0.0000E+00  0.1
+  1.0000E+00  2.0000E+00  0.0000E+00  5.0000E+00  1.2000E+01  1.0000E+01  0.1
+  2.0000E+00  2.0000E+00  0.0000E+00  5.0000E+00  2.2000E+01  2.0000E+01  0.1
+"""
+    result = scored(written(tmp_path, text))
+    assert_allclose(result.metrics[["n", "patients", "mpe"]], [[2, 2, 15]])
+    notices = " ".join(result.notices)
+    assert all(part in notices for part in ("column IPRED", "MDV marks no observation): 1", "ETA1"))
+
+
+def test_unknown_statuses_fail_and_rows_without_a_level_are_counted(tmp_path):
+    text = "id,dv,ipred,status\n1,10,12,OK\n2,10,9,diverged\n3,9,,Not Converged\n4,,5,\n5,9,inf,\n"
+    result = scored(written(tmp_path, text))
+    assert_allclose(result.metrics[["n", "failed", "mpe"]], [[1, 3, 20]])
+    assert result.failures.status.tolist() == ["not-converged", "not-finite", "failed"]
+    notices = " ".join(result.notices)
+    assert '"diverged"' in notices
+    assert "(no observed level): 1" in notices
+
+
+def test_repeated_levels_are_each_scored_and_paired():
+    methods = ["Conventional"] * 2 + ["mine"] * 2
+    frame = pd.DataFrame({"id": 1, "observed": 10, "forecast": [10, 10, 12, 12], "method": methods})
+    result = scored(frame)
+    assert result.comparisons.n.tolist() == [2, 2]
+    assert result.comparisons.rbias_diff[1] == pytest.approx(200 / 11)
+    assert any("scored again: 2" in notice for notice in result.notices)
+
+
+def test_units_in_headings_and_a_mapping_are_honoured():
+    columns = {"DV [ng/mL]": 1000.0, "mine": 3000.0, "SCR [umol/L]": [44.2, 176.8]}
+    frame = pd.DataFrame({"id": [1, 2], "time": ["2024-01-01 08:00"] * 2} | columns)
+    result = scored(frame, {"columns": {"forecast": "mine"}}, by="SCR:1")
+    assert result.metrics.rmse[0] == pytest.approx(2)
+    assert result.strata.stratum.tolist() == ["<1", "1 or more"]
+
+
+def test_every_bad_cell_is_named_with_its_line(tmp_path):
+    text = (
+        "id,observed,forecast,cens,lower,upper\n"
+        "1,ten,12,0,1,2\n2,10,high,0,1,2\n3,10,12,2,1,2\n4,10,12,0,3,2\n,10,12,0,1,2\n"
+    )
+    with pytest.raises(InputError, match=r"forecasts\.csv has 5 problems") as caught:
+        scored(written(tmp_path, text))
+    lines = str(caught.value).splitlines()[1:]
+    for number, column in enumerate(["OBSERVED", "FORECAST", "CENS", "LOWER", "ID"]):
+        assert f"line {number + 2}" in lines[number]
+        assert f"{column}:" in lines[number]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,observed\n1,2\n", "no column named FORECAST"),
+        ("id,forecast\n1,2\n", "no OBSERVED column"),
+        ("id,observed,forecast\n", "no forecast to score"),
+        ("id,observed,forecast,mdv\n1,2,3,1\n", "no forecast to score; 1 left out"),
+    ],
+)
+def test_an_unusable_table_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        scored(written(tmp_path, text))
+
+
+def test_a_setting_that_varies_by_row_is_refused():
+    rows = np.arange(table.MOST_VARIANTS + 1)
+    with pytest.raises(InputError, match="10,001 combinations"):
+        scored(pd.DataFrame({"id": rows, "observed": 1, "forecast": 2, "flat_coef": rows}))
