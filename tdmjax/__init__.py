@@ -1,1 +1,46 @@
-"""Batch forecasting studies for therapeutic drug monitoring."""
+"""Batch forecasting studies for therapeutic drug monitoring.
+
+Names are imported when first used, so that whatever needs no JAX does not wait for it.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "commands.study": "study sweep",
+    "commands.fit": "fit",
+    "commands.train": "train",
+    "commands.score": "score",
+    "commands.check": "check",
+    "commands.demo": "demo",
+    "commands.simulate": "simulate",
+    "commands.models": "models",
+    "commands.check_method": "check_method",
+    "studies.result": "Result load_result",
+    "methods.own": "method",
+    "methods.base": "Method Forecast QUANTILE_SCORES",
+    "inference.map": "fit_map",
+    "inference.newton": "damped_newton",
+    "inference.scalar_filter": "scalar_filter",
+    "pk.simulate": "predict_levels predict_targets typical_eta",
+    "pk.case": "Case",
+    "model.load": "load_model",
+    "model.population": "PopulationModel",
+    "cohort.cohort": "Cohort",
+    "status": "Status",
+    "errors": "InputError",
+}
+_MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name not in _MODULES:
+        raise AttributeError(f"module 'tdmjax' has no attribute '{name}'")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -26,6 +26,7 @@ class Sizing:
     lanes: tuple[int, ...]
     steps: int
     step_growth: int
+    shard_rows: int
 
     def step_capacity(self, steps: int) -> int:
         return int(_graded(np.asarray(steps), self.steps, self.step_growth))
@@ -33,7 +34,10 @@ class Sizing:
 
 # A CPU wants a batch that stays in its cache, and never reads the unused steps. A GPU wants
 # enough cases to fill it, and has to be sent the unused steps too.
-SIZINGS = {"cpu": Sizing((512,), 256, 8), "gpu": Sizing((2048, 16_384, 65_536), 64, 2)}
+SIZINGS = {
+    "cpu": Sizing((512,), steps=256, step_growth=8, shard_rows=500_000),
+    "gpu": Sizing((2048, 16_384, 65_536), steps=64, step_growth=2, shard_rows=2_000_000),
+}
 
 
 def blocks(

@@ -88,6 +88,12 @@ class Cases:
         return case, self.cut[case] + position
 
     @cached_property
+    def fitted_levels(self) -> tuple[Index, Index]:
+        """The same for the levels of every case's fitted occasion."""
+        case, position = spread(self.cut - self.recent)
+        return case, self.recent[case] + position
+
+    @cached_property
     def first_target(self) -> Index:
         """Where each case's levels begin among `targets`."""
         counts = self.end - self.cut

@@ -76,3 +76,13 @@ def _outside(cases: Cases, model: PopulationModel, opens: np.ndarray) -> np.ndar
         if name in table
     }
     return np.broadcast_to(model.outside_population(at_cutoff), len(cases))
+
+
+def misfits(cases: Cases, terms: Terms) -> dict[str, int]:
+    """How many courses have a case to which the model does not apply, or was not meant to."""
+    kinds = {
+        "courses_outside_population": terms.outside,
+        "courses_missing_a_covariate": terms.status == Status.MISSING_COVARIATE,
+        "courses_with_an_invalid_parameter": terms.status == Status.INVALID_PARAMETER,
+    }
+    return {kind: len(np.unique(cases.course[found])) for kind, found in kinds.items()}

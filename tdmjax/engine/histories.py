@@ -7,8 +7,7 @@ import numpy as np
 from tdmjax.engine.cases import Cases
 from tdmjax.engine.covariates import Terms, evaluate_terms
 from tdmjax.model.population import PopulationModel
-from tdmjax.pk.dosing import by_compartment
-from tdmjax.pk.events import Records, infusion_hours
+from tdmjax.pk.events import Records, by_compartment, infusion_hours
 from tdmjax.pk.ragged import Index, earliest, latest, starts
 from tdmjax.pk.simulate import DOSE_PARAMETER_CAP
 from tdmjax.pk.timeline import FOREVER, Timeline, build_timeline, covariate_records

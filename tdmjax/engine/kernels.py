@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from tdmjax.errors import InputError
-from tdmjax.methods.base import Forecast, Method
-from tdmjax.pk.case import Case, case_axes
+from tdmjax.methods.base import Forecast, Method, forecast_batch
+from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 
 _COMPILER_OPTIONS = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
@@ -42,8 +42,7 @@ def call(function: Callable[..., Any], device: Any, *arguments: Any) -> Any:
         return jax.device_get(compiled(function, device.platform)(*arguments))
 
 
-def forecast_batch(method: Method, model: NumericModel, batch: Case) -> Forecast:
-    """A method over a batch, whose last axis runs over cases."""
-    if method.needs.broadcasts:
-        return method(model, batch)
-    return jax.vmap(lambda case: method(model, case), (case_axes(batch),), -1)(batch)
+def forecast_only(method: Method, model: NumericModel, batch: Case) -> Forecast:
+    """The same without estimates, which then need not leave the device."""
+    whole = forecast_batch(method, model, batch)
+    return Forecast(whole.level, whole.status.astype("int8"), whole.n_levels)

@@ -37,9 +37,6 @@ class FitOptions(ReadOptions):
     device: Literal["auto", "cpu", "gpu"] = Field(
         "auto", description="Where to compute. auto takes every GPU that JAX sees, or else the CPU."
     )
-    workers: int | None = Field(
-        None, ge=1, le=1024, description="Shards computed at once. Default: one for each core."
-    )
 
 
 class CaseOptions(FitOptions):
@@ -62,9 +59,21 @@ class CaseOptions(FitOptions):
         1.0, ge=0, description="A trough is drawn at most this many hours before the next dose."
     )
 
+    @field_validator("peak_window", mode="before")
+    @classmethod
+    def _from_text(cls, window: object) -> object:
+        return window.split(",") if isinstance(window, str) else window
+
     @field_validator("peak_window")
     @classmethod
     def _in_order(cls, window: tuple[float, float]) -> tuple[float, float]:
         if not 0 <= window[0] <= window[1]:
             raise ValueError("give two hours, the earlier first, such as 0.5,2")
         return window
+
+
+def case_options(settings: FitOptions) -> CaseOptions:
+    """Only what the engine reads of `settings`, with defaults for what they lack."""
+    return CaseOptions(
+        **{name: value for name, value in settings if name in CaseOptions.model_fields}
+    )

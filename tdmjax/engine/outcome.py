@@ -25,7 +25,8 @@ class Outcome:
     per_level : [variant, level] columns, from the first case that fits each level.
     """
 
-    def __init__(self, histories: Histories, method: Method, scheme: str) -> None:
+    def __init__(self, histories: Histories, method: Method, scheme: str, lean: bool) -> None:
+        self.lean = lean
         self.cases, self.model = histories.cases, histories.model
         self.method, self.scheme, self.labels = method, scheme, method.labels
         status = np.where(self.cases.has(scheme), histories.terms.status, np.int8(ABSENT))

@@ -9,7 +9,7 @@ import numpy as np
 
 from tdmjax.engine.batching import SIZINGS, blocks
 from tdmjax.engine.histories import Histories
-from tdmjax.engine.kernels import call, forecast_batch, place
+from tdmjax.engine.kernels import call, forecast_batch, forecast_only, place
 from tdmjax.engine.outcome import Outcome
 from tdmjax.engine.packing import Block, Packer
 from tdmjax.methods.base import Method, Needs
@@ -34,11 +34,15 @@ class Batch:
 
 
 def run_methods(
-    histories: Histories, methods: Sequence[Method], schemes: Sequence[str], device: Any
+    histories: Histories,
+    methods: Sequence[Method],
+    schemes: Sequence[str],
+    device: Any,
+    lean: bool = False,
 ) -> list[Outcome]:
-    """An outcome for each method and each of the schemes under which it runs."""
+    """An outcome for each method and scheme. A `lean` one holds only forecasts and statuses."""
     outcomes = [
-        Outcome(histories, method, scheme)
+        Outcome(histories, method, scheme, lean)
         for method in methods
         for scheme in schemes
         if scheme in (method.needs.schemes or schemes)
@@ -69,8 +73,9 @@ def _run_alike(packer: Packer, outcomes: list[Outcome], device: Any) -> None:
 
 
 def _run_batch(outcome: Outcome, batch: Batch, device: Any, spare: int) -> None:
-    case = batch.case._replace(spare=np.int32(spare))  # type: ignore[arg-type]
-    forecast = call(forecast_batch, device, outcome.method, batch.model, case)
+    case = batch.case._replace(spare=np.int32(spare * outcome.method.needs.broadcasts))  # type: ignore[arg-type]
+    kernel = forecast_only if outcome.lean else forecast_batch
+    forecast = call(kernel, device, outcome.method, batch.model, case)
     outcome.store(batch.block, batch.active, forecast)
 
 

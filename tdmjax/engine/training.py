@@ -32,7 +32,9 @@ def _lessons(
     cases, events = histories.cases, histories.cases.cohort.events
     keys = cases.cohort.courses["patient_key"].to_numpy()
     patient = np.unique(keys, return_inverse=True)[1][cases.course]
-    chosen = np.flatnonzero((histories.terms.status == Status.OK) & (patient < learner.most_patients))
+    chosen = np.flatnonzero(
+        (histories.terms.status == Status.OK) & (patient < learner.most_patients)
+    )
     measured = np.where(events["cens"] == 0, events["dv"], np.nan)
     for batch in batches(Packer(histories, learner.needs), chosen, schemes, device):
         block, active = batch.block, batch.active

@@ -41,13 +41,17 @@ _SAME_MINIMUM = 0.03
 
 
 class Fit(NamedTuple):
-    """The best minimum at each coefficient. `z` is eta in standardised form."""
+    """The best minimum at each coefficient. `z` is eta in standardised form.
+
+    `evaluations` counts the simulations with derivatives that all of them took together.
+    """
 
     eta: Float[Array, "coef eta"]
     z: Float[Array, "coef eta"]
     objective: Float[Array, " coef"]
     status: Int[Array, " coef"]
     n_levels: Int[Array, ""]
+    evaluations: Int[Array, ""]
 
 
 class _Task(NamedTuple):
@@ -71,20 +75,26 @@ class _State(NamedTuple):
     optimizer: Any
     chains: Int[Array, ""]
     best: Float[Array, "coef objective_and_eta"]
+    evaluations: Int[Array, ""]
 
 
 def fit_map(
     model: NumericModel,
     case: Case,
-    flat_coefs: Float[Array, " coef"],
+    flat_coefs: Any = 1.0,
     optimizer: optax.GradientTransformation | None = None,
 ) -> Fit:
     """Minimise the objective at each of `flat_coefs`, which must be in descending order.
 
+    For a single number, the result has no axis of coefficients. A fit that failed has NaN etas.
+
     The default optimiser is `damped_newton`. Whichever one takes the steps, convergence is judged
     by the length of Newton's step, and the same search for rival minima is made.
     """
-    zero = typical_eta(model, case)
+    if jnp.ndim(flat_coefs) == 0:
+        *single, n_levels, evaluations = fit_map(model, case, jnp.reshape(flat_coefs, 1), optimizer)
+        return Fit._make([*(field[0] for field in single), n_levels, evaluations])
+    flat_coefs, zero = jnp.asarray(flat_coefs, float), typical_eta(model, case)
     scouted = search.scout(model, case, zero)
     case = without_impossible_levels(model, case, scouted[0])
     coefs = jnp.expand_dims(flat_coefs, range(flat_coefs.ndim, zero.ndim))
@@ -103,8 +113,9 @@ def fit_map(
         [Status.NO_USABLE_LEVEL, Status.UNFINISHED, Status.NOT_CONVERGED],
         Status.OK,
     )
+    z = jnp.where(jnp.isinf(objective)[:, None], jnp.nan, z)
     eta = jnp.moveaxis(model.eta(jnp.moveaxis(z, 1, 0)), 0, 1)
-    return Fit(eta, z, objective, status, n_levels)
+    return Fit(eta, z, objective, status, n_levels, state.evaluations)
 
 
 def _all_chains(model: NumericModel, coefs: Array) -> int:
@@ -117,7 +128,9 @@ def _first_state(case: Case, zero: Array, coefs: Array, steps: Stepper, chains: 
     unsolved = jnp.concatenate([jnp.full_like(zero[:1], jnp.inf), zero])
     best = jnp.broadcast_to(unsolved, (len(coefs), *unsolved.shape))
     none = jnp.zeros_like(chains, jnp.int32)
-    return _State(zero, _Task(none, none, none), memory, steps.init(zero), none + chains, best)
+    return _State(
+        zero, _Task(none, none, none), memory, steps.init(zero), none + chains, best, none
+    )
 
 
 def _iterate(
@@ -144,7 +157,7 @@ def _iterate(
 
     z, optimizer = _move(model, coefs, steps, state, data, following, known[1:])
     chains = jnp.where(doubtful, _all_chains(model, coefs), state.chains)
-    return _State(z, following, memory, optimizer, chains, best)
+    return _State(z, following, memory, optimizer, chains, best, state.evaluations + running)
 
 
 def _learn_bends(memory: _Memory, z: Array, slopes: Array, forget: Array) -> _Memory:

@@ -115,14 +115,14 @@ def information(
 
 
 def marginal_deviance(
-    model: NumericModel, case: Case, z: Float[Array, " eta"], objective: Array
+    model: NumericModel, case: Case, objective: Array, information: Float[Array, "eta eta"]
 ) -> Float[Array, ""]:
-    """Minus twice the log marginal likelihood of the levels, by Laplace's method at the mode z.
+    """Minus twice the log marginal likelihood of the levels, by Laplace's method at the mode.
 
     J + ln det Omega + ln det H, as NONMEM reports it. Log-normal error gains 2 ln y for each
     level, the Jacobian that makes it comparable with the other forms.
     """
-    _, pivots, _ = factorize(information(model, case, z))
+    _, pivots, _ = factorize(information)
     levels = case.levels
     measured = levels.used if levels.cens is None else levels.used & (levels.cens == 0)
     jacobian = on_error_scale(model, levels.value) if model.error_form == "log" else 0.0

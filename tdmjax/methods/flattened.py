@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from tdmjax.inference.map import Fit, fit_map
-from tdmjax.inference.objective import marginal_deviance, without_impossible_levels
+from tdmjax.inference.objective import information, marginal_deviance, without_impossible_levels
 from tdmjax.methods.base import Columns, Forecast, Label, Needs
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
@@ -21,14 +21,14 @@ from tdmjax.pk.simulate import predict_levels, predict_targets, typical_eta
 class FlattenedMap:
     """MAP forecasts with the prior term multiplied by each of `flat_coefs`, in descending order.
 
-    The coefficient 1 is `conventional`.
-
     Attributes
     ----------
+    conventional : whether the first coefficient of 1 is reported as `conventional`.
     with_marginal : whether to add the marginal deviance at the coefficient 1, to weigh models by.
     """
 
     flat_coefs: Float[Array, " coef"]
+    conventional: bool = field(default=True, metadata={"static": True})
     optimizer: optax.GradientTransformation | None = field(default=None, metadata={"static": True})
     with_marginal: bool = field(default=False, metadata={"static": True})
 
@@ -36,10 +36,10 @@ class FlattenedMap:
 
     @property
     def labels(self) -> list[Label]:
-        return [
-            Label("conventional" if coef == 1 else "flattened", coef)
-            for coef in self.flat_coefs.tolist()
-        ]
+        labels = [Label("flattened", coef) for coef in self.flat_coefs.tolist()]
+        if self.conventional and Label("flattened", 1.0) in labels:
+            labels[labels.index(Label("flattened", 1.0))] = Label("conventional", 1.0)
+        return labels
 
     @property
     def columns(self) -> Columns:
@@ -53,7 +53,9 @@ class FlattenedMap:
         typical = predict_levels(model, case, typical_eta(model, case))
         case = without_impossible_levels(model, case, typical)
         at = (self.flat_coefs == 1).argmax()
-        marginal = marginal_deviance(model, case, fit.z[at], fit.objective[at])
+        marginal = marginal_deviance(
+            model, case, fit.objective[at], information(model, case, fit.z[at])
+        )
         column = jnp.full_like(fit.objective, jnp.nan).at[at].set(marginal)
         return forecast._replace(per_fit={"objective": fit.objective, "marginal": column})
 

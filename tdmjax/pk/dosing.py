@@ -1,7 +1,5 @@
 """One step of a dosing history: wait for the lag, give the dose, then let the rest elapse."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -19,6 +17,7 @@ from tdmjax.pk.compartments import (
     to_amounts,
     to_modes,
 )
+from tdmjax.pk.events import by_compartment
 
 # A lagged dose that falls this close after a record counts as at that record, and precedes it.
 TIE_HOURS = 1e-9
@@ -37,17 +36,11 @@ def advance(amounts: Amounts, step: Steps, parameters: Parameters) -> Amounts:
     )
 
 
-def by_compartment(values: Any, name: str, to_depot: Any, absent: float, xp: Any = jnp) -> Any:
-    """F or ALAG of the compartment that a dose enters. A depot is 1, which makes central 2."""
-    first = values.get(f"{name}1", absent)
-    return first if to_depot is None else xp.where(to_depot, first, values.get(f"{name}2", absent))
-
-
 def _give_dose(system: Disposition, modes: Modes, step: Steps, parameters: Parameters) -> Modes:
     bolus, rate, duration = _available(step, parameters)
     left, span = duration - step.since, step.span
     if step.opens is not None:
-        start = by_compartment(parameters, "ALAG", step.to_depot, 0.0) - step.since
+        start = by_compartment(parameters, "ALAG", step.to_depot, 0.0, jnp) - step.since
         arrives = (step.opens | (start > TIE_HOURS)) & (start <= span + TIE_HOURS)
         wait = _clip(start, span)
         modes = evolve(system, modes, wait)
@@ -62,7 +55,7 @@ def _available(step: Steps, parameters: Parameters) -> tuple[Array, Array, Array
     """Bolus, rate and duration after bioavailability. As in NONMEM, a given rate is kept."""
     if step.fixed_rate is None:
         return step.bolus, step.rate, step.duration
-    share = by_compartment(parameters, "F", step.to_depot, 1.0)
+    share = by_compartment(parameters, "F", step.to_depot, 1.0, jnp)
     return (
         step.bolus * share,
         jnp.where(step.fixed_rate, step.rate, step.rate * share),

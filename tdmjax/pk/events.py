@@ -1,6 +1,6 @@
 """Written records and the doses that they imply, in the order in which they take effect."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -97,3 +97,9 @@ def _with_implied_doses(written: Events, records: Records) -> Events:
 def infusion_hours(records: Records) -> np.ndarray:
     """How long each record's dose runs, before any bioavailability. A bolus takes no time."""
     return np.divide(records.amt, records.rate, out=records.dur.copy(), where=records.rate > 0)
+
+
+def by_compartment(values: Any, name: str, to_depot: Any, absent: float, xp: Any) -> Any:
+    """F or ALAG of the compartment that a dose enters. A depot is 1, which makes central 2."""
+    first = values.get(f"{name}1", absent)
+    return first if to_depot is None else xp.where(to_depot, first, values.get(f"{name}2", absent))

@@ -1,0 +1,5 @@
+"""`python -m tdmjax`."""
+
+from tdmjax.cli import main
+
+main()

@@ -1,0 +1,177 @@
+"""The commands. Each hands its arguments to the Python function of the same name."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import platformdirs
+import typer
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    Progress,
+    SpinnerColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
+
+import tdmjax
+from tdmjax.cli import summaries
+from tdmjax.cli.options import with_options
+from tdmjax.errors import InputError
+from tdmjax.simulation.options import SimulationOptions
+from tdmjax.studies import settings as kinds
+
+app = typer.Typer(
+    help="Forecasting studies for therapeutic drug monitoring. A research tool, not dosing advice.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+CohortArgument = Annotated[
+    Path,
+    typer.Argument(help="An event table, a folder of hospital tables, or a TOML study file."),
+]
+# `--model a b c` leaves b and c as arguments.
+MoreModels = Annotated[list[str] | None, typer.Argument(hidden=True, metavar=" ")]
+
+
+def main() -> None:
+    _keep_compiled_programs()
+    try:
+        app()
+    except InputError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+
+
+def _keep_compiled_programs() -> None:
+    """In a folder that only this user can write to, since JAX runs what it finds there."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    folder = platformdirs.user_cache_path("tdmjax", appauthor=False)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)
+    except OSError:
+        return  # a read-only home costs only the time to compile
+    if not hasattr(os, "getuid") or folder.stat().st_uid == os.getuid():
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str, int, int | None], None]]:
+    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn())
+    console = Console(stderr=True)
+    more = (TaskProgressColumn(), TimeElapsedColumn())
+    with Progress(
+        *columns, *more, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def show(stage: str, done: int, total: int | None) -> None:
+            bar.tasks[task].total = total
+            bar.update(task, description=stage, completed=done)
+
+        yield show
+
+
+def _merged(settings: dict[str, Any], more_models: list[str] | None) -> dict[str, Any]:
+    if more_models and not settings["model"]:
+        raise InputError(f"{more_models[0]}: one cohort is enough. If it is a model, add --model.")
+    given = settings | {"model": [*(settings["model"] or ()), *(more_models or ())]}
+    return {name: value for name, value in given.items() if value not in (None, [])}
+
+
+def _run(command: str, source: Path, settings: dict[str, Any]) -> Any:
+    if not kinds.with_study_file(source, settings)[1].get("out"):
+        raise InputError("out: required. Say where the result goes, as in --out results.")
+    with _progress() as progress:
+        return getattr(tdmjax, command)(source, progress=progress, **settings)
+
+
+@app.command()
+@with_options(kinds.DemoSettings)
+def demo(**settings: Any) -> None:
+    """Simulate a cohort like the paper's, and run the whole study on it."""
+    with _progress() as progress:
+        result = tdmjax.demo(progress=progress, **settings)
+    summaries.study(result)
+
+
+@app.command()
+@with_options(kinds.StudySettings)
+def study(cohort: CohortArgument, more: MoreModels = None, **settings: Any) -> None:
+    """Forecast each next occasion by every method; score, compare and report."""
+    summaries.study(_run("study", cohort, _merged(settings, more)))
+
+
+@app.command()
+@with_options(kinds.SweepSettings)
+def sweep(cohort: CohortArgument, more: MoreModels = None, **settings: Any) -> None:
+    """Metrics over many flattening coefficients, and the best of them."""
+    summaries.sweep(_run("sweep", cohort, _merged(settings, more)))
+
+
+@app.command()
+@with_options(kinds.FitSettings)
+def fit(cohort: CohortArgument, **settings: Any) -> None:
+    """MAP estimates from all of each patient's levels."""
+    summaries.fit(_run("fit", cohort, _merged(settings, None)))
+
+
+@app.command()
+@with_options(kinds.TrainSettings)
+def train(cohort: CohortArgument, more: MoreModels = None, **settings: Any) -> None:
+    """Train the learned methods on one cohort, to apply them to another with --trained."""
+    summaries.train(_run("train", cohort, _merged(settings, more)))
+
+
+@app.command()
+@with_options(kinds.ScoreSettings)
+def score(
+    forecasts: Annotated[Path, typer.Argument(help="A forecast table, as Parquet or CSV.")],
+    **settings: Any,
+) -> None:
+    """Evaluate a forecast table, ours or another program's."""
+    summaries.study(_run("score", forecasts, settings))
+
+
+@app.command()
+@with_options(kinds.CheckSettings)
+def check(cohort: CohortArgument, more: MoreModels = None, **settings: Any) -> None:
+    """Every problem in the data, and what a study would use."""
+    result = tdmjax.check(cohort, **_merged(settings, more))
+    summaries.check(result)
+    raise typer.Exit(0 if result.passed else 2)
+
+
+@app.command()
+@with_options(SimulationOptions)
+def simulate(
+    out: Annotated[Path, typer.Option(help="The .parquet or .csv file to write.")],
+    patients: Annotated[int, typer.Option(help="How many patients.")] = 110,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same cohort.")] = 0,
+    **settings: Any,
+) -> None:
+    """Simulate a cohort, with its true values."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    tdmjax.simulate(patients, seed=seed, out=out, **given)
+    print(f"Wrote {patients:,} simulated patients to {out}.")
+
+
+@app.command()
+def models(
+    name: Annotated[str | None, typer.Argument(help="A library name or a model file.")] = None,
+) -> None:
+    """List the library, or show one model in full."""
+    if name is None:
+        summaries.models(tdmjax.models())
+    else:
+        print(tdmjax.load_model(name).text, end="")

@@ -1,0 +1,181 @@
+"""What each command prints when it is done."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import isnan
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+_LISTED_PROBLEMS = 100
+_STATED = "history covariates covariate_timing objective occasion_hours half_life flat_coef bootstrap seed"
+
+
+def _console() -> Console:
+    """Markup is off, so that users' text stays text. A pipe gets room for whole rows."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 120
+    return console
+
+
+def _table(headings: Sequence[str], words: int, title: str | None = None) -> Table:
+    """The first `words` columns hold text, and the rest numbers."""
+    table = Table(
+        box=box.SIMPLE_HEAD,
+        title=title,
+        title_justify="left",
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for i, heading in enumerate(headings):
+        table.add_column(heading, justify="left" if i < words else "right", overflow="fold")
+    return table
+
+
+def _estimate(row: Mapping[str, Any], name: str, sign: str = "") -> str:
+    value, low, high = (row.get(name + part, float("nan")) for part in ("", "_low", "_high"))
+    interval = "" if isnan(low) else f" ({low:{sign}.1f}, {high:{sign}.1f})"
+    return "" if isnan(value) else f"{value:{sign}.1f}{interval}"
+
+
+def _method(row: Mapping[str, Any]) -> str:
+    if row["method"] != "conventional" and not isnan(row["flat_coef"]):
+        return f"{row['method']} {row['flat_coef']:.3g}"
+    variance = row["process_variance"]
+    return row["method"] + ("" if isnan(variance) else f" q={variance:.3g}")
+
+
+def _opening(console: Console, manifest: Mapping[str, Any]) -> None:
+    settings, counts = manifest["settings"], manifest["counts"]
+    if cohort := manifest.get("cohort"):
+        read, used = cohort["read"], cohort["used"]
+        console.print(
+            f"Used {used['patients']:,} of {read['patients']:,} patients and "
+            f"{used['rows']:,} of {read['rows']:,} rows."
+            + (
+                f" {counts['cases']:,} cases, {counts['levels_forecast']:,} levels to forecast."
+                if "cases" in counts
+                else ""
+            )
+        )
+    stated = [name for name in _STATED.split() if settings.get(name) is not None]
+    console.print(
+        "Settings: " + ", ".join(f"{name.replace('_', '-')} {settings[name]}" for name in stated)
+    )
+
+
+def _closing(console: Console, result: Any) -> None:
+    manifest = result.manifest
+    cohort = manifest.get("cohort", {})
+    lines = [
+        f"{x['rows']:,} rows left out: {why}."
+        for why, x in cohort.get("left_out", {}).items()
+        if x["rows"]
+    ]
+    lines += [f"{count:,} flagged: {what}." for what, count in cohort.get("flags", {}).items()]
+    for group, counts in manifest["counts"].items():
+        if isinstance(counts, dict) and group != "fits":
+            lines += [
+                f"{group} ({name}): {n:,}.".replace("_", " ").capitalize()
+                for name, n in counts.items()
+                if n
+            ]
+    _bullets(console, [*cohort.get("notes", ()), *lines, *manifest["notices"]])
+    if result.path:
+        report = result.path / "report.html"
+        console.print(
+            f"Results are in {result.path}" + (f"; open {report}" if report.exists() else ""),
+            soft_wrap=True,
+        )
+    else:
+        console.print("Nothing was written. Add --out FOLDER to keep the tables and the report.")
+
+
+def _bullets(console: Console, lines: Iterable[str]) -> None:
+    for line in lines:
+        console.print(f"- {line}", soft_wrap=True)
+
+
+def study(result: Any) -> None:
+    console = _console()
+    _opening(console, result.manifest)
+    for model, metrics in result.metrics.groupby("model", sort=False):
+        headings = ["levels", "method", "n", "failed", "rBias % (95% CI)", "rRMSE % (95% CI)"]
+        table = _table(headings, 2, f"\n{model}")
+        for scheme, rows in metrics.groupby("levels", sort=False):
+            for i, row in enumerate(rows.to_dict("records")):
+                sizes = (f"{row['n']:,}", f"{row['failed']:,}")
+                scores = (_estimate(row, "rbias", "+"), _estimate(row, "rrmse"))
+                table.add_row("" if i else scheme, _method(row), *sizes, *scores)
+            table.add_section()
+        console.print(table)
+    for row in result.ranking.query("rank == 1").drop_duplicates("levels").to_dict("records"):
+        console.print(
+            f"Lowest rRMSE from {row['levels']} levels: {row['model']} {_method(row)}, "
+            f"{_estimate(row, 'rrmse')}% on {row['n']:,} shared levels."
+        )
+    _closing(console, result)
+
+
+def sweep(result: Any) -> None:
+    console = _console()
+    _opening(console, result.manifest)
+    headings = ["model", "levels", "best", "rRMSE % (95% CI)", "against conventional"]
+    table = _table(headings, 3, "\nErrors are those of patients who did not choose the setting.")
+    for row in result.best.to_dict("records"):
+        scores = (_estimate(row, "rrmse"), _estimate(row, "rrmse_diff", "+"))
+        table.add_row(
+            row["model"], row["levels"], _method(row) + " (end of grid)" * row["at_edge"], *scores
+        )
+    console.print(table)
+    _closing(console, result)
+
+
+def fit(result: Any) -> None:
+    console, counts = _console(), result.manifest["counts"]
+    _opening(console, result.manifest)
+    fits = ", ".join(f"{count:,} {status}" for status, count in counts["fits"].items())
+    console.print(
+        f"Fits: {fits}. {counts['levels_fitted']:,} levels fitted, {counts['levels_not_fitted']:,} not."
+    )
+    _closing(console, result)
+
+
+def train(trained: Any) -> None:
+    console = _console()
+    for model, methods in trained.methods.items():
+        console.print(f"Trained {' and '.join(methods)} for {model}.")
+    _bullets(console, trained.notices)
+
+
+def check(result: Any) -> None:
+    console, problems = _console(), result.problems
+    for row in problems.head(_LISTED_PROBLEMS).astype(object).fillna("").itertuples():
+        place = [row.file, row.row and f"row {row.row}", row.patient and f"ID {row.patient}"]
+        line = f"{row.severity}: {', '.join(filter(None, place))}, {row.message}. {row.remedy}"
+        console.print(line, soft_wrap=True)
+    if (more := len(problems) - _LISTED_PROBLEMS) > 0:
+        console.print(f"and {more:,} more; `tdmjax.check(...).problems` in Python lists them.")
+    for frame in (result.flow, result.models):
+        table = _table([name.replace("_", " ") for name in frame], 1)
+        for name, *counts in frame.itertuples(index=False):
+            table.add_row(name, *(f"{count:,}" for count in counts))
+        console.print(table if len(frame) else "")
+    summary = result.account.summary()
+    flags = (f"{count:,} flagged: {what}." for what, count in summary["flags"].items())
+    unused = (f"Column not used: {name}." for name in summary["columns_not_used"])
+    _bullets(console, [*summary["notes"], *flags, *unused])
+    usable = ", ".join(
+        f"{count:,} {name.replace('_', ' ')}" for name, count in result.usable.items()
+    )
+    console.print(f"A study would use {usable}.")
+    console.print("The cohort passes." if result.passed else "The errors above would stop a study.")
+
+
+def models(library: Any) -> None:
+    names = ["name", "drug", "compartments", "covariates", "population"]
+    table = _table(names, len(names))
+    for row in library[names].itertuples(index=False):
+        table.add_row(*map(str, row))
+    _console().print(table)

@@ -1,0 +1,87 @@
+"""The `check` command. It needs no JAX."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tdmjax.cohort.check import CheckResult, check_cohort
+from tdmjax.cohort.cohort import Cohort
+from tdmjax.cohort.export import write_cohort
+from tdmjax.cohort.findings import Finding
+from tdmjax.cohort.read import source_name
+from tdmjax.engine.cases import Cases, forecast_cases
+from tdmjax.engine.compatibility import require_covariates, require_usable, unsupported_records
+from tdmjax.engine.covariates import evaluate_terms, misfits
+from tdmjax.engine.options import SCHEMES
+from tdmjax.errors import InputError
+from tdmjax.model.population import PopulationModel
+from tdmjax.studies.folder import require_new_file
+from tdmjax.studies.settings import CheckSettings, StudySettings, settings_from, with_study_file
+from tdmjax.studies.survey import load_models
+
+
+@dataclass(frozen=True)
+class Check(CheckResult):
+    """Besides the fields of `CheckResult`, `models` counts the courses that each model misfits."""
+
+    models: pd.DataFrame
+
+
+def check(cohort: Any, model: Any = None, **settings: Any) -> Check:
+    """Every problem in the data, the counts for a flow diagram, and what a study would use.
+
+    An invalid row does not raise: it is listed in `problems`, and `passed` is False. With `out`,
+    a cohort that passes is written there as Parquet or as NONMEM's CSV.
+    """
+    checked, cohort = _settings(cohort, {"model": model, **settings})
+    require_new_file(checked.out, checked.overwrite, cohort)
+    models, found = load_models(checked.model), check_cohort(cohort, checked)
+    cases = forecast_cases(found.cohort, checked) if len(found.cohort.courses) else None
+    errors: list[Finding] = []
+    counts = []
+    for each in models if cases is not None else ():
+        assert cases is not None
+        errors += (own := list(_model_errors(cases, each, source_name(cohort))))
+        if not own:
+            counts.append({"model": each.name} | misfits(cases, evaluate_terms(cases, each)))
+    if cases is not None:
+        found.usable.update({f"cases_with_a_{s}": int(cases.has(s).sum()) for s in SCHEMES[1:]})
+    listed = pd.DataFrame(errors, columns=Finding._fields).astype(found.problems.dtypes)
+    changes = {
+        "problems": pd.concat([listed, found.problems], ignore_index=True),
+        "passed": found.passed and not errors,
+    }
+    if checked.out and changes["passed"]:
+        write_cohort(found.cohort, checked.out)
+    return Check(**vars(found) | changes, models=pd.DataFrame(counts))  # type: ignore[arg-type]
+
+
+def _settings(cohort: Any, given: dict[str, Any]) -> tuple[CheckSettings, Any]:
+    """Of a study file, the settings that bear on the data."""
+    source, declared = with_study_file(cohort, {})
+    if declared:
+        settings_from(StudySettings, declared)
+    shared = set(CheckSettings.model_fields) - {"out", "overwrite"}
+    kept = {name: value for name, value in declared.items() if name in shared}
+    given = {name: value for name, value in given.items() if value is not None}
+    return settings_from(CheckSettings, kept | given), source
+
+
+def _model_errors(cases: Cases, model: PopulationModel, file: str) -> Iterator[Finding]:
+    cohort: Cohort = cases.cohort
+    try:
+        require_covariates(cohort, model, file)
+        rows, ids = cohort.events["row"], np.asarray(cohort.courses["id"])[cases.records.course]
+        for at, text in unsupported_records(cohort, model):
+            yield _finding(file, int(rows.iloc[at]), ids[at], text)
+        require_usable(cases, model, file)
+    except InputError as error:
+        yield from (_finding(file, None, None, text) for text in error.problems)
+
+
+def _finding(file: str, row: int | None, patient: str | None, text: str) -> Finding:
+    message, _, remedy = text.partition(". ")
+    return Finding(file, row, patient, "error", message, remedy)

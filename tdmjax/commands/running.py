@@ -1,0 +1,96 @@
+"""What the commands that compute have in common: prepare, run the shards, write the result."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tdmjax.cohort.read import input_hashes
+from tdmjax.engine.batching import SIZINGS
+from tdmjax.engine.kernels import find_devices
+from tdmjax.model.population import PopulationModel
+from tdmjax.studies.folder import ResultFolder
+from tdmjax.studies.jobs import Job
+from tdmjax.studies.manifest import begin_manifest, identity_of, nested
+from tdmjax.studies.result import Parts, Result, load_result
+from tdmjax.studies.shards import Finished, Progress, run_shards
+from tdmjax.studies.survey import Survey, load_models, survey
+
+
+def no_progress(stage: str, done: int, total: int | None) -> None:
+    """The Python functions show none unless given a callback."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """A command under way, whose cohort has been read and found valid."""
+
+    settings: Any
+    models: Sequence[PopulationModel]
+    survey: Survey
+    device: Any
+    folder: ResultFolder | None
+    manifest: dict[str, Any]
+    progress: Progress
+
+    def compute(self, job: Job) -> Finished:
+        settings = self.settings
+        finished = run_shards(
+            job, self.survey, settings, settings.device, self.folder, self.progress
+        )
+        self.manifest["counts"] = nested(finished.counts)
+        return finished
+
+
+@contextmanager
+def running(command: str, source: Any, settings: Any, progress: Progress) -> Iterator[Run]:
+    models = load_models(settings.model)
+    folder = result_folder(settings, source)
+    device = find_devices(settings.device)[0]
+    shard_rows = settings.shard_rows or SIZINGS[device.platform].shard_rows
+    progress("Reading", 0, None)
+    surveyed = survey(source, models, settings, shard_rows)
+    inputs = input_hashes(source, settings)
+    if trained := getattr(settings, "trained", None):
+        inputs |= input_hashes(trained)
+    manifest = begin_manifest(command, settings, inputs, models)
+    manifest["device"] = "a Dask cluster" if settings.scheduler else device.device_kind
+    manifest["cohort"] = surveyed.account.summary()
+    with working(folder, identity_of(manifest, settings, shard_rows)):
+        yield Run(settings, models, surveyed, device, folder, manifest, progress)
+
+
+def result_folder(settings: Any, source: Any) -> ResultFolder | None:
+    return settings.out and ResultFolder(settings.out, settings.overwrite, source)
+
+
+@contextmanager
+def working(folder: ResultFolder | None, identity: Mapping[str, Any]) -> Iterator[None]:
+    if folder is None:
+        yield
+    else:
+        with folder.working(identity):
+            yield
+
+
+def conclude(
+    tables: Mapping[str, pd.DataFrame | Parts],
+    manifest: dict[str, Any],
+    folder: ResultFolder | None,
+    report: Callable[[Result, Path], None] | None = None,
+) -> Result:
+    """The result, written with its `report` if there is a folder for it."""
+    if folder is None:
+        return Result(tables, manifest)
+    for name, table in tables.items():
+        if isinstance(table, pd.DataFrame):
+            table.to_parquet(folder.staged / f"{name}.parquet", index=False)
+        else:
+            folder.stage_parts(name, table)
+    if report:
+        report(Result(tables, manifest), folder.staged)
+    folder.publish(manifest)
+    return load_result(folder.path)

@@ -1,0 +1,147 @@
+"""The `study` and `sweep` commands."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tdmjax.cohort.read import source_name
+from tdmjax.commands.running import Run, conclude, no_progress, running
+from tdmjax.engine.cases import Cases, forecast_cases
+from tdmjax.engine.compatibility import require_usable
+from tdmjax.engine.options import case_options
+from tdmjax.errors import InputError
+from tdmjax.evaluation.evaluate import evaluate, evaluate_sweep
+from tdmjax.evaluation.plan import make_plan
+from tdmjax.model.population import PopulationModel
+from tdmjax.studies.jobs import Entrant, StudyJob, SweepJob
+from tdmjax.studies.result import Result
+from tdmjax.studies.roster import fixed_methods, learners, teach
+from tdmjax.studies.series import describe_targets
+from tdmjax.studies.settings import StudySettings, SweepSettings, settings_from, with_study_file
+from tdmjax.studies.shards import Progress
+from tdmjax.studies.trained import read_trained
+
+
+def study(
+    cohort: Any, model: Any = None, *, progress: Progress = no_progress, **settings: Any
+) -> Result:
+    """Forecast each next occasion by every method, then score and compare the forecasts.
+
+    Parameters
+    ----------
+    cohort
+        An event table as a path or a DataFrame, hospital tables as a folder or a dict of
+        DataFrames, or a TOML file that declares the whole study.
+    model
+        A library name or a model file, or a list of them.
+    **settings
+        The options of `tdmjax study`, with underscores: `out`, `methods`, `flat_coefs`, `levels`
+        and so on. `methods` may hold your own functions, and `optimizer` any Optax optimiser.
+
+    Returns
+    -------
+    Result
+        With the tables `metrics`, `comparisons`, `ranking`, `regression`, `forecasts`, `fits` and
+        others. It is written to `out` if that is given.
+    """
+    return run_study(*with_study_file(cohort, {"model": model, **settings}), progress)
+
+
+def run_study(
+    cohort: Any,
+    given: Mapping[str, Any],
+    progress: Progress,
+    notices: Sequence[str] = (),
+    tables: Mapping[str, Any] | None = None,
+) -> Result:
+    """`study`, with further `notices` and `tables` for its result."""
+    with running("study", cohort, settings_from(StudySettings, given), progress) as run:
+        run.manifest["notices"] += notices
+        return conclude(
+            _tables(run, StudyJob, evaluate) | dict(tables or {}), run.manifest, run.folder
+        )
+
+
+def sweep(
+    cohort: Any, model: Any = None, *, progress: Progress = no_progress, **settings: Any
+) -> Result:
+    """rBias and rRMSE over a grid of `flat_coefs`, and the best of them, keeping no forecast.
+
+    It takes the arguments of `study`, and returns the tables `metrics`, `comparisons`, `best` and
+    `failures`. With `process_variances`, the Kalman filter is swept as well.
+    """
+    cohort, given = with_study_file(cohort, {"model": model, **settings})
+    if given.get("process_variances"):
+        given.setdefault("methods", ("conventional", "flattened", "kalman"))
+    with running("sweep", cohort, settings_from(SweepSettings, given), progress) as run:
+        return conclude(_tables(run, SweepJob, evaluate_sweep), run.manifest, run.folder)
+
+
+def _tables(run: Run, kind: type[StudyJob], evaluator: Any) -> dict[str, Any]:
+    settings = run.settings
+    sample = forecast_cases(run.survey.sample, settings)
+    _require_sense(run, sample)
+    plan = make_plan(settings, describe_targets(sample, list(sample.cohort.covariates)))
+    entrants = [_entrant(run, model, sample) for model in run.models]
+    finished = run.compute(
+        kind(entrants, settings.levels, case_options(settings), plan, settings.average_models)
+    )
+    if not finished.tally.sums:
+        raise _nothing_to_forecast(run, bool(finished.counts["cases"]))
+    run.progress("Scoring", 0, None)
+    evaluation = evaluator(finished.tally, plan)
+    run.manifest["notices"] += evaluation.notices
+    return evaluation.tables | finished.parts
+
+
+def _require_sense(run: Run, sample: Cases) -> None:
+    settings, name = run.settings, source_name(run.survey.source)
+    if settings.average_models and (len(run.models) < 2 or "conventional" not in settings.methods):
+        raise InputError(
+            "average_models: it needs two models or more, and the method conventional."
+        )
+    if "first-order" in settings.methods and "all" not in settings.levels:
+        run.manifest["notices"].append(
+            "first-order needs two levels, so it runs only under the scheme all."
+        )
+    for model in run.models:
+        require_usable(sample, model, name)
+
+
+def _nothing_to_forecast(run: Run, has_cases: bool) -> InputError:
+    name, schemes = source_name(run.survey.source), " or ".join(run.settings.levels)
+    if has_cases:
+        return InputError(
+            f"{name} has no case for these methods under {schemes}. Add --levels all."
+        )
+    return InputError(
+        f"{name} has no course with levels on two occasions, so there is nothing to forecast. "
+        "Lower --occasion-hours (0 makes each level its own occasion), or use `tdmjax fit`."
+    )
+
+
+def _entrant(run: Run, model: PopulationModel, sample: Cases) -> Entrant:
+    settings, methods = run.settings, fixed_methods(model, run.settings)
+    saved = _saved(run, model)
+    for learner in learners(model, settings):
+        run.progress(f"Training {learner.name} for {model.name}", 0, None)
+        learned = saved.get(learner.name) or teach(learner, model, sample, settings, run.device)
+        methods.append(learner.method(learned))
+        run.manifest["notices"] += [f"{model.name}: {text}" for text in learner.notices(learned)]
+        origin = {"origin": "file" if learner.name in saved else "cross-fitted"}
+        described = run.manifest.setdefault("learned", {}).setdefault(model.name, {})
+        described[learner.name] = origin | learner.describe(learned)
+    return Entrant(model, methods)
+
+
+def _saved(run: Run, model: PopulationModel) -> dict[str, Any]:
+    if (path := run.settings.trained) is None:
+        return {}
+    trained, notices = read_trained(path), run.manifest["notices"]
+    if set(trained.inputs.values()) <= set(run.manifest["inputs"].values()):
+        notices.append(
+            f"{model.name}: {path.name} was trained on this very cohort, which flatters it."
+        )
+    for name, value in trained.settings.items():
+        if value != run.manifest["settings"].get(name):
+            notices.append(f"{model.name}: {path.name} was trained with {name} = {value}.")
+    return trained.of(model, path)

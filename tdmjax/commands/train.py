@@ -1,0 +1,48 @@
+"""The `train` command."""
+
+from typing import Any
+
+from tdmjax.cohort.read import ROWS_PER_SHARD, input_hashes, source_name
+from tdmjax.commands.running import no_progress
+from tdmjax.engine.cases import forecast_cases
+from tdmjax.engine.compatibility import require_usable
+from tdmjax.engine.kernels import find_devices
+from tdmjax.studies.folder import require_new_file, write_file
+from tdmjax.studies.roster import learners, teach
+from tdmjax.studies.settings import TrainSettings, settings_from, with_study_file
+from tdmjax.studies.shards import Progress
+from tdmjax.studies.survey import load_models, survey
+from tdmjax.studies.trained import Trained
+
+# A study that applies the file says so if it differs in any of these.
+_RECORDED = ("history", "covariates", "covariate_timing", "objective")
+
+
+def train(
+    cohort: Any, model: Any = None, *, progress: Progress = no_progress, **settings: Any
+) -> Trained:
+    """Train the learned methods on a whole cohort, and save them to `out` for use on another.
+
+    Give that file to `study` or `sweep` as `trained`.
+    """
+    cohort, given = with_study_file(cohort, {"model": model, **settings})
+    checked = settings_from(TrainSettings, given)
+    require_new_file(checked.out, checked.overwrite, cohort)
+    models, device = load_models(checked.model), find_devices(checked.device)[0]
+    progress("Reading", 0, None)
+    sample = forecast_cases(survey(cohort, models, checked, ROWS_PER_SHARD).sample, checked)
+    recorded = {name: getattr(checked, name) for name in _RECORDED}
+    etas = {model.name: list(model.etas) for model in models}
+    trained = Trained(
+        {name: {} for name in etas}, etas, recorded, input_hashes(cohort, checked), []
+    )
+    for model in models:
+        require_usable(sample, model, source_name(cohort))
+        for learner in learners(model, checked):
+            progress(f"Training {learner.name} for {model.name}", 0, None)
+            learned = teach(learner, model, sample, checked, device)
+            trained.methods[model.name][learner.name] = learned
+            trained.notices.extend(f"{model.name}: {text}" for text in learner.notices(learned))
+    if checked.out:
+        write_file(checked.out, trained.to_json().encode())
+    return trained

@@ -1,0 +1,89 @@
+"""Records that are valid in themselves but that one model cannot take. No JAX is needed."""
+
+import numpy as np
+
+from tdmjax.cohort.cohort import Cohort
+from tdmjax.engine.cases import Cases, whole_courses
+from tdmjax.engine.covariates import evaluate_terms, impossible
+from tdmjax.engine.options import CaseOptions
+from tdmjax.errors import InputError
+from tdmjax.model.population import PopulationModel
+from tdmjax.pk.events import by_compartment
+from tdmjax.status import Status
+
+
+def require_covariates(cohort: Cohort, model: PopulationModel, source: str) -> None:
+    """Raise InputError unless the cohort has every column that the model needs, as numbers."""
+    model.require(list(cohort.covariates), source)
+    numeric = cohort.covariates.select_dtypes("number")
+    problems = [
+        f"{_first_text(cohort, name)}, and the model {model.name} needs numbers there. Recode it."
+        for name in model.covariates
+        if name not in numeric
+    ]
+    if problems:
+        raise InputError.listing(source, problems)
+
+
+def _first_text(cohort: Cohort, name: str) -> str:
+    column = cohort.covariates[name].dropna().astype(str)
+    text = column[~column.str.fullmatch(r"[-+.\deE]+")]
+    if text.empty:
+        return f"column {name} is text"
+    return f'row {cohort.events["row"].loc[text.index[0]]}, {name}: "{text.iloc[0]}" is text'
+
+
+def unsupported_records(cohort: Cohort, model: PopulationModel) -> list[tuple[int, str]]:
+    """The position of each record that `model` cannot simulate, with the reason and remedy."""
+    evid, cmt = cohort.events["evid"].to_numpy(), cohort.events["cmt"].to_numpy()
+    central = 2 if model.structure.oral else 1
+    layout = "CMT 1 for its depot and 2" if model.structure.oral else "no depot, and CMT 1"
+    layout = f"The model {model.name} has {layout} for its central compartment. Renumber it."
+    checks = {
+        f"CMT: a dose into this compartment is not supported. {layout}": (
+            (cmt > central) & ((evid == 1) | (evid == 4))
+        ),
+        f"CMT: a level from this compartment is not supported. {layout}": (
+            (cmt != 0) & (cmt != central) & (evid == 0)
+        ),
+        f"SS: steady state with a lag (ALAG of {model.name}) longer than II is not supported. "
+        "List the doses, or use ADDL.": _lags_beyond_interval(cohort, model),
+    }
+    return [(int(at), text) for text, found in checks.items() for at in np.flatnonzero(found)]
+
+
+def _lags_beyond_interval(cohort: Cohort, model: PopulationModel) -> np.ndarray:
+    if not model.structure.dose_parameters or not cohort.events["ss"].any():
+        return np.zeros(0, bool)
+    cases = whole_courses(cohort, CaseOptions())
+    terms, records = evaluate_terms(cases, model), cases.records
+    typical = {name: values[terms.run] for name, values in terms.typical.items()}
+    to_depot = records.cmt != 2 if model.structure.oral else None
+    lag = by_compartment(typical, "ALAG", to_depot, 0.0, np)
+    return (records.ss > 0) & (records.ii > 0) & (lag > records.ii)
+
+
+def require_usable(cases: Cases, model: PopulationModel, source: str) -> None:
+    """Raise InputError if the model applies to none of `cases`. To fail on some is a status."""
+    terms = evaluate_terms(cases, model)
+    if not len(cases) or (terms.status == Status.OK).any():
+        return
+    cohort = cases.cohort
+    if (terms.status == Status.MISSING_COVARIATE).all():
+        emptiest = cohort.covariates[list(model.covariates)].count().idxmin()
+        raise InputError(
+            f"{source}: no patient has every covariate that the model {model.name} needs in time "
+            f"for a fit. Fill in {emptiest}, or choose another model."
+        )
+    case = np.argmax(terms.status == Status.INVALID_PARAMETER)
+    records = np.arange(cases.course_record[case], cases.last_record[case] + 1)
+    problems = []
+    for name, bad in impossible(terms.typical).items():
+        for record in records[bad[terms.run[records]]][:1]:
+            problems.append(
+                f"row {cohort.events['row'].iloc[record]}, patient "
+                f"{cohort.courses['id'].iloc[cases.course[case]]}: the formula for {name} in the "
+                f"model {model.name} gives {terms.typical[name][terms.run[record]]:.4g}, not a "
+                "positive number, and no patient fares better. Check the formula and the units."
+            )
+    raise InputError.listing(source, problems)

@@ -1,0 +1,72 @@
+"""A user's own function for one case, made a method like the built-in ones."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tdmjax.errors import InputError
+from tdmjax.methods.base import QUANTILE_SCORES, Columns, Forecast, Label, Method, Needs
+from tdmjax.pk.case import Case
+from tdmjax.pk.numeric_model import NumericModel
+from tdmjax.status import Status
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class OwnMethod:
+    function: Callable[[NumericModel, Case], Any] = field(metadata={"static": True})
+    name: str = field(metadata={"static": True})
+    needs: Needs = field(metadata={"static": True})
+
+    columns = Columns()
+
+    @property
+    def labels(self) -> list[Label]:
+        return [Label(self.name)]
+
+    def __call__(self, model: NumericModel, case: Case) -> Forecast:
+        answer = self.function(model, case)
+        level, quantiles = answer if isinstance(answer, tuple) else (answer, None)
+        shape = case.targets.present.shape
+        return Forecast(
+            level=self._shaped(level, shape, "a forecast for each of case.targets"),
+            status=jnp.array([Status.OK]),
+            n_levels=case.levels.used.sum(),
+            quantiles=None
+            if quantiles is None
+            else self._shaped(quantiles, (len(QUANTILE_SCORES), *shape), "[quantile, target]"),
+        )
+
+    def _shaped(self, answer: Any, shape: tuple[int, ...], wanted: str) -> jax.Array:
+        if answer is None or jnp.shape(answer) not in (shape, ()):
+            got = None if answer is None else f"shape {jnp.shape(answer)}"
+            raise InputError(f"The method {self.name} returned {got}. Return {wanted}: {shape}.")
+        return jnp.broadcast_to(jnp.asarray(answer, float), shape)[None]
+
+
+def method(
+    function: Callable[[NumericModel, Case], Any],
+    *,
+    name: str | None = None,
+    all_levels: bool = False,
+    covariates: Sequence[str] = (),
+) -> Method:
+    """A forecasting method from `function(model, case)`, written with JAX for one case.
+
+    The function returns a forecast (mg/L) for each of `case.targets`, or that and the quantiles
+    of the measured level at `QUANTILE_SCORES`. NaN marks a case that it cannot forecast.
+
+    Parameters
+    ----------
+    all_levels : give it every earlier level, whatever the study's `history` says.
+    covariates : cohort columns to put in the case.
+    """
+    needs = Needs(all_levels, tuple(name.upper() for name in covariates), broadcasts=False)
+    return OwnMethod(function, name or getattr(function, "__name__", "own"), needs)
+
+
+def as_method(given: Any) -> Method:
+    return given if hasattr(given, "labels") else method(given)

@@ -1,0 +1,159 @@
+"""What each command computes for one shard. A job is picklable, and may run on another machine."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from tdmjax.cohort.cohort import Cohort
+from tdmjax.engine.cases import Cases, forecast_cases, whole_courses
+from tdmjax.engine.covariates import misfits
+from tdmjax.engine.histories import Histories, build_histories
+from tdmjax.engine.options import CaseOptions
+from tdmjax.engine.run import run_methods
+from tdmjax.evaluation.grid import ForecastGrid
+from tdmjax.evaluation.options import REGRESSION_COVARIATES
+from tdmjax.evaluation.plan import Plan
+from tdmjax.evaluation.reduction import tally, tally_sweep
+from tdmjax.evaluation.tallies import Tally
+from tdmjax.methods.base import Columns, Method
+from tdmjax.model.population import PopulationModel
+from tdmjax.status import Status
+from tdmjax.studies.averaging import combine_models
+from tdmjax.studies.series import Series, as_grid, describe_targets, series_of
+from tdmjax.studies.tables import describe_levels, identifiers, numbers, status_column, study_tables
+
+
+class ShardResult(NamedTuple):
+    """`counts` go to the manifest; a key "a/b" is nested there."""
+
+    tables: dict[str, pa.Table]
+    tally: Tally
+    counts: Counter[str]
+
+
+class Job(Protocol):
+    def __call__(self, cohort: Cohort, device: Any) -> ShardResult: ...
+
+
+class Entrant(NamedTuple):
+    """A model, with the methods that forecast from it."""
+
+    model: PopulationModel
+    methods: Sequence[Method]
+
+
+@dataclass(frozen=True)
+class StudyJob:
+    entrants: Sequence[Entrant]
+    schemes: Sequence[str]
+    options: CaseOptions
+    plan: Plan
+    average_models: bool
+
+    def __call__(self, cohort: Cohort, device: Any) -> ShardResult:
+        cases = forecast_cases(cohort, self.options)
+        counts = count_cases(cases)
+        if not len(cases):
+            return ShardResult({}, Tally(), counts)
+        series: list[Series] = []
+        for model, methods in self.entrants:
+            histories = build_histories(cases, model)
+            counts.update(count_misfits(histories))
+            for outcome in run_methods(histories, methods, self.schemes, device):
+                series += series_of(outcome)
+        if self.average_models:
+            series += self._combined(cases, series)
+        strata = [by.column for by in self.plan.stratifiers]
+        targets = describe_targets(cases, [*REGRESSION_COVARIATES, *strata])
+        tables = study_tables(cases, targets, series, self._columns())
+        return ShardResult(tables, tally(as_grid(cases, targets, series), self.plan), counts)
+
+    def _combined(self, cases: Cases, series: list[Series]) -> list[Series]:
+        conventional = [one for one in series if one.variant.method == "conventional"]
+        by_scheme = ([one for one in conventional if one.variant.levels == s] for s in self.schemes)
+        return [one for alike in by_scheme for one in combine_models(alike, cases.targets[0])]
+
+    def _columns(self) -> Columns:
+        """The same in every shard, whatever its cases turn out to give."""
+        etas = (f"eta_{name}" for model, _ in self.entrants for name in model.etas)
+        per_fit = (*etas, "objective", "weight", *["model_weight"] * self.average_models)
+        always = Columns(per_fit, ("forecast", "lower", "upper", "crps"))
+        declared = [always, *(method.columns for _, methods in self.entrants for method in methods)]
+        return Columns(
+            *(tuple(dict.fromkeys(sum(names, ()))) for names in zip(*declared, strict=True))
+        )
+
+
+class SweepJob(StudyJob):
+    """A study that keeps only sums, and holds one scheme's forecasts at a time."""
+
+    def __call__(self, cohort: Cohort, device: Any) -> ShardResult:
+        cases = forecast_cases(cohort, self.options)
+        counts = count_cases(cases)
+        grids = self._grids(cases, device, counts) if len(cases) else ()
+        return ShardResult({}, tally_sweep(grids, self.plan), counts)
+
+    def _grids(self, cases: Cases, device: Any, counts: Counter[str]) -> Iterator[ForecastGrid]:
+        targets = describe_targets(cases, ())
+        for model, methods in self.entrants:
+            histories = build_histories(cases, model)
+            counts.update(count_misfits(histories))
+            for scheme in self.schemes:
+                for outcome in run_methods(histories, methods, [scheme], device, lean=True):
+                    yield as_grid(cases, targets, list(series_of(outcome)))
+
+
+@dataclass(frozen=True)
+class FitJob:
+    model: PopulationModel
+    method: Method
+    options: CaseOptions
+
+    def __call__(self, cohort: Cohort, device: Any) -> ShardResult:
+        cases = whole_courses(cohort, self.options)
+        histories = build_histories(cases, self.model)
+        (outcome,) = run_methods(histories, [self.method], ["all"], device)
+        (fit,) = series_of(outcome)
+        case, level = cases.fitted_levels
+        names = [*(f"eta_{name}" for name in self.model.etas), *self.method.columns.per_fit]
+        parameters = identifiers(cases, cases.course) | _filled(fit.per_fit, names, len(cases))
+        parameters |= {"n_levels": fit.n_levels, "status": status_column(fit.status)}
+        predictions = describe_levels(cases, level)
+        predictions |= _filled(fit.per_level, self.method.columns.per_level, len(level))
+        predictions["status"] = status_column(fit.status[case])
+        counts = count_misfits(histories)
+        counts.update(f"fits/{Status(code).label}" for code in fit.status.tolist())
+        counts.update({"levels_fitted": int(fit.n_levels.sum())})
+        counts.update({"levels_not_fitted": len(level) - counts["levels_fitted"]})
+        tables = {"parameters": pa.table(parameters), "predictions": pa.table(predictions)}
+        return ShardResult(tables, Tally(), counts)
+
+
+def _filled(columns: dict[str, np.ndarray], names: Sequence[str], size: int) -> dict[str, pa.Array]:
+    return {name: numbers(columns.get(name, np.full(size, np.nan))) for name in names}
+
+
+def count_cases(cases: Cases) -> Counter[str]:
+    """What a study uses of a shard, and what it does not."""
+    events, levels = cases.cohort.events, len(cases.levels.record)
+    studied = len(np.unique(cases.course))
+    counts = {
+        "cases": len(cases),
+        "courses_forecast": studied,
+        "levels_forecast": len(cases.targets[0]),
+        "left_out/courses_with_under_two_occasions": len(cases.cohort.courses) - studied,
+        "left_out/levels_before_any_dose": int((events["evid"] == 0).sum()) - levels,
+    }
+    if cases.options.censored == "drop":
+        censored = events["cens"].to_numpy()[cases.levels.record[cases.fitted_levels[1]]]
+        counts["left_out/censored_levels_not_fitted"] = int(np.count_nonzero(censored))
+    return Counter(counts)
+
+
+def count_misfits(histories: Histories) -> Counter[str]:
+    counts = misfits(histories.cases, histories.terms)
+    return Counter({f"{kind}/{histories.model.name}": count for kind, count in counts.items()})

@@ -1,0 +1,89 @@
+"""What a command returns: its tables as DataFrames, and the manifest of the run."""
+
+import html
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tdmjax.errors import InputError
+from tdmjax.studies.folder import MANIFEST
+
+FORMAT_VERSION = 1
+
+Parts = Sequence[Path | pa.Buffer]
+
+
+class Result:
+    """Each table is an attribute, such as `metrics` or `forecasts`. A long one is read when used.
+
+    Attributes
+    ----------
+    manifest : settings, versions, input hashes, notices, and counts of what was left out and why.
+    path : the folder that holds the result, if it was written.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, pd.DataFrame | Parts],
+        manifest: dict[str, Any],
+        path: Path | None = None,
+    ) -> None:
+        self._tables, self.manifest, self.path = dict(tables), manifest, path
+
+    @property
+    def names(self) -> list[str]:
+        """The tables that there are."""
+        return list(self._tables)
+
+    def __getattr__(self, name: str) -> pd.DataFrame:
+        if name.startswith("_") or name not in self._tables:
+            raise AttributeError(f"This result has no table {name}.")
+        setattr(self, name, table := self.read(name))
+        return table
+
+    def read(self, name: str, *, parts: int | None = None, **options: Any) -> pd.DataFrame:
+        """A table, or its first `parts` shards, with pyarrow's `columns` and `filters`."""
+        table = self._tables[name]
+        if isinstance(table, pd.DataFrame):
+            return table
+        files = (
+            part if isinstance(part, Path) else pa.BufferReader(part) for part in table[:parts]
+        )
+        return pa.concat_tables(pq.read_table(file, **options) for file in files).to_pandas()
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._tables]
+
+    def __repr__(self) -> str:
+        return f"<tdmjax {self.manifest['command']} result: {', '.join(self._tables)}>"
+
+    def _repr_html_(self) -> str:
+        name = "metrics" if "metrics" in self._tables else self.names[0]
+        table = self.read(name, parts=1).iloc[:, :15]
+        shown = table.to_html(index=False, max_rows=40, float_format="{:.3g}".format, na_rep="")
+        return f"<p>{html.escape(repr(self)[1:-1])}</p>{shown}"
+
+
+def load_result(folder: str | os.PathLike[str]) -> Result:
+    """Open the result that a command wrote to `folder`."""
+    path = Path(folder)
+    try:
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        version, files = manifest["format_version"], manifest["files"]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{path} holds no finished result: it has no readable {MANIFEST}."
+        ) from None
+    if version > FORMAT_VERSION:
+        raise InputError(f"{path} has result format {version}, from a later tdmjax. Upgrade it.")
+    tables = {
+        file.stem: sorted(file.glob("*.parquet")) if file.is_dir() else [file]
+        for file in (path / name for name in files if name.endswith(".parquet"))
+    }
+    return Result(tables, manifest, path)

@@ -1,0 +1,71 @@
+"""From the names in the settings to methods that are ready to run."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from tdmjax.engine.cases import Cases
+from tdmjax.engine.histories import build_histories
+from tdmjax.engine.training import train_learner
+from tdmjax.errors import InputError
+from tdmjax.methods.base import Method
+from tdmjax.methods.first_order import FirstOrder
+from tdmjax.methods.flattened import FlattenedMap
+from tdmjax.methods.learning import Learned, Learner
+from tdmjax.methods.own import as_method
+from tdmjax.methods.population import Population
+from tdmjax.model.population import PopulationModel
+from tdmjax.studies.settings import METHODS, MethodSettings, StudySettings
+
+
+def learners(model: PopulationModel, settings: MethodSettings) -> Iterator[Learner]:
+    if "weighted-flattened" in settings.methods:
+        from tdmjax.methods.weighted import WeightLearner
+
+        yield WeightLearner(history=settings.history)
+    if "kalman" in settings.methods:
+        from tdmjax.methods.kalman_training import KalmanLearner
+
+        yield KalmanLearner(model, settings)
+
+
+def teach(
+    learner: Learner, model: PopulationModel, sample: Cases, settings: MethodSettings, device: Any
+) -> Learned:
+    """Cross-fitted inside a study; on everyone for `tdmjax train`."""
+    histories, cross_fit = build_histories(sample, model), isinstance(settings, StudySettings)
+    return train_learner(learner, histories, settings.levels, device, cross_fit)
+
+
+def fixed_methods(model: PopulationModel, settings: StudySettings) -> list[Method]:
+    """The methods that need no training, the user's own among them."""
+    names, methods = settings.methods, list[Method]()
+    if "population" in names:
+        methods.append(Population())
+    if "first-order" in names:
+        methods.append(FirstOrder())
+    coefs = [*set(settings.flat_coefs)] * ("flattened" in names) + [1.0] * ("conventional" in names)
+    if coefs:
+        descending = np.array(sorted(coefs, reverse=True))
+        conventional = "conventional" in names
+        methods.append(
+            FlattenedMap(descending, conventional, settings.optimizer, settings.average_models)
+        )
+    if "posterior" in names:
+        from tdmjax.methods.posterior import posterior_method
+
+        methods.append(posterior_method(model))
+    return methods + _own_methods(settings)
+
+
+def _own_methods(settings: StudySettings) -> list[Method]:
+    methods = [as_method(given) for given in settings.methods if callable(given)]
+    labels = [label for method in methods for label in method.labels]
+    for label in labels:
+        if label.method in METHODS or labels.count(label) > 1:
+            raise InputError(
+                f'methods: two are named "{label.method}". '
+                "Rename your function, or use tdmjax.method(function, name=...)."
+            )
+    return methods

@@ -1,0 +1,116 @@
+"""The first pass over a cohort, which finds every problem before anything is computed."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tdmjax.cohort.account import Account
+from tdmjax.cohort.cohort import Cohort
+from tdmjax.cohort.options import ReadOptions
+from tdmjax.cohort.read import read_shards, source_name
+from tdmjax.cohort.shards import join_shards
+from tdmjax.engine.compatibility import require_covariates, unsupported_records
+from tdmjax.errors import InputError
+from tdmjax.model.load import load_model
+from tdmjax.model.population import PopulationModel
+from tdmjax.pk.ragged import spread
+
+SAMPLE_PATIENTS = 5000
+# A cohort that takes more memory than this is read a second time rather than kept.
+_KEPT_BYTES = 2**30
+_LISTED_PROBLEMS = 50
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A cohort that has been read once and found fit to run.
+
+    Attributes
+    ----------
+    sample : the `SAMPLE_PATIENTS` patients with the smallest keys, in order of key. It depends on
+        neither the order of the file nor its sharding.
+    """
+
+    source: Any
+    options: ReadOptions
+    shard_rows: int
+    account: Account
+    sample: Cohort
+    n_shards: int
+    kept: list[Cohort] | None
+
+    def shards(self) -> Iterator[Cohort]:
+        if self.kept is not None:
+            return iter(self.kept)
+        return read_shards(self.source, self.options, Account(), rows_per_shard=self.shard_rows)
+
+
+def load_models(given: Sequence[Any]) -> list[PopulationModel]:
+    models = [load_model(model) for model in given]
+    names = [model.name for model in models]
+    if repeated := sorted({name for name in names if names.count(name) > 1}):
+        raise InputError(f"Two models are named {repeated[0]}. Change `name` in one of the files.")
+    return models
+
+
+def survey(
+    source: Any, models: Sequence[PopulationModel], options: ReadOptions, shard_rows: int
+) -> Survey:
+    account, name = Account(), source_name(source)
+    kept: list[Cohort] | None = []
+    sample: list[Cohort] = []
+    problems: list[str] = []
+    size = count = n_shards = 0
+    for shard in read_shards(source, options, account, rows_per_shard=shard_rows):
+        for model in models:
+            require_covariates(shard, model, name)
+            found = unsupported_records(shard, model)
+            count += len(found)
+            listed = found[: max(_LISTED_PROBLEMS - len(problems), 0)]
+            problems += [f"row {shard.events['row'].iloc[at]}, {text}" for at, text in listed]
+        sample = _smallest_keys([*sample, shard])
+        n_shards, size = n_shards + 1, size + _bytes(shard)
+        kept = [*kept, shard] if kept is not None and size < _KEPT_BYTES else None
+    if problems:
+        more = [f"and {count - len(problems):,} more, which `tdmjax check` lists"]
+        raise InputError.listing(name, problems + more * (count > len(problems)))
+    return Survey(source, options, shard_rows, account, _joined_by_key(sample), n_shards, kept)
+
+
+def _bytes(shard: Cohort) -> int:
+    return int(shard.events.memory_usage().sum() + shard.covariates.memory_usage().sum())
+
+
+def _smallest_keys(parts: list[Cohort]) -> list[Cohort]:
+    """Earlier parts are thinned only when they have doubled, so that each row is copied little."""
+    keys = [part.courses["patient_key"].to_numpy() for part in parts]
+    distinct = np.unique(np.concatenate(keys))
+    if len(distinct) <= SAMPLE_PATIENTS:
+        return parts
+    wanted = [key <= distinct[SAMPLE_PATIENTS - 1] for key in keys]
+    return [
+        part if mask.mean() > 0.5 else courses_at(part, np.flatnonzero(mask))
+        for part, mask in zip(parts, wanted, strict=True)
+        if mask.any()
+    ]
+
+
+def _joined_by_key(parts: list[Cohort]) -> Cohort:
+    joined = join_shards(parts)
+    ordered = joined.courses.sort_values(["patient_key", "id"])
+    first = ordered.index[ordered["patient_key"].rank(method="dense") <= SAMPLE_PATIENTS]
+    return courses_at(joined, first.to_numpy())
+
+
+def courses_at(cohort: Cohort, chosen: np.ndarray) -> Cohort:
+    """The courses at these positions, in this order."""
+    bounds = np.searchsorted(cohort.events["course"], np.arange(len(cohort.courses) + 1))
+    course, position = spread(np.diff(bounds)[chosen])
+    rows = bounds[chosen][course] + position
+    return Cohort(
+        cohort.courses.take(chosen).reset_index(drop=True),
+        cohort.events.take(rows).reset_index(drop=True).assign(course=course.astype(np.int32)),
+        cohort.covariates.take(rows).reset_index(drop=True),
+    )
