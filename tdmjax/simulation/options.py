@@ -12,20 +12,24 @@ class SimulationOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     model: str | Path = Field(
-        "le2014", description="The library model or model file that the patients follow."
+        default="le2014", description="The library model or model file that the patients follow."
     )
     population: Literal["auto", "neonates", "children", "adults"] = Field(
-        "auto", description="Whose covariates and doses to draw. auto goes by the model."
+        default="auto", description="Whose covariates and doses to draw. auto goes by the model."
     )
     drift: Literal["gradual", "none", "kidney-injury"] = Field(
-        "gradual",
+        default="gradual",
         description="Clearance drifts downward and creatinine follows late; or patients follow "
         "the model exactly; or clearance falls suddenly in some of them.",
     )
     clearance_shift: float = Field(
-        1.0, ge=0.1, le=10, description="Everyone's clearance is this multiple of the model's."
+        default=1.0,
+        ge=0.1,
+        le=10,
+        description="Everyone's clearance is this multiple of the model's.",
     )
     dose_times: Literal["irregular", "scheduled"] = Field(
-        "irregular", description="Doses are given up to an hour early or late, or on the hour."
+        default="irregular",
+        description="Doses are given up to an hour early or late, or on the hour.",
     )
-    overwrite: bool = Field(False, description="Replace the output file if it exists.")
+    overwrite: bool = Field(default=False, description="Replace the output file if it exists.")

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, Float
 
-from tdmjax.methods.base import Forecast, Label, Needs
+from tdmjax.methods.base import Columns, Forecast, Label, Needs
 from tdmjax.pk.case import Case, Samples, Steps
 from tdmjax.pk.compartments import Amounts
 from tdmjax.pk.dosing import advance
@@ -69,6 +69,7 @@ class Treatment:
     error_scale: float
 
     labels = (Label("truth"),)
+    columns = Columns(per_level=("true", "measured", "dose"))
     needs = Needs(all_levels=True, covariates=("_PATIENT", "_CLEARANCE", "_SINCE", "_CHANCE"))
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast:

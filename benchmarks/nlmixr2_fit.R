@@ -1,0 +1,96 @@
+# MAP fits and forecasts of the Le 2014 model by nlmixr2est, at the fastest settings found.
+#
+#     Rscript nlmixr2_fit.R FOLDER COEFFICIENT...
+#
+# Reads FOLDER/subjects.csv, which nlmixr2.py makes, and writes fits.csv, forecasts.csv and run.txt.
+
+suppressMessages(library(nlmixr2est))
+rxode2::setRxThreads(1)
+
+CHUNK <- 300 # one large call is slower for each fit
+
+le2014 <- function() {
+  ini({
+    typical_cl <- 0.258
+    typical_v <- 0.644
+    eta_CL + eta_V ~ c(0.1681, 0.001968, 0.0144)
+    additive_sd <- 1
+    proportional_sd <- 0.28
+  })
+  model({
+    cl <- typical_cl * WT^0.75 * (0.4 / SCR)^0.431 * (log(365.25 * AGE) / 7.7)^0.808 * exp(eta_CL)
+    v <- typical_v * WT * exp(eta_V)
+    level <- linCmt()
+    level ~ add(additive_sd) + prop(proportional_sd) + combined2()
+  })
+}
+
+# nlmixr2 has no coefficient on the prior; dividing omega by it gives the same objective.
+flattened <- function(model, coef) {
+  model <- rxode2::rxUiDecompress(model)
+  settings <- model$iniDf
+  is_omega <- !is.na(settings$neta1)
+  settings$est[is_omega] <- settings$est[is_omega] / coef
+  rxode2::ini(model) <- settings
+  model
+}
+
+COLUMNS <- c("ID", "TIME", "EVID", "AMT", "RATE", "DV", "WT", "AGE", "SCR")
+CONTROL <- posthocControl(
+  interaction = TRUE, calcTables = FALSE, covMethod = "", print = 0,
+  rxControl = rxode2::rxControl(covsInterpolation = "nocb")
+)
+
+estimate <- function(model, rows) {
+  last_fitted <- ave(seq_len(nrow(rows)) * (rows$EVID == 0), rows$ID, FUN = max)
+  history <- rows[seq_len(nrow(rows)) <= last_fitted, COLUMNS]
+  eta <- nlmixr2(model, history, est = "posthoc", control = CONTROL)$eta
+  data.frame(ID = as.integer(as.character(eta$ID)), eta[c("eta_CL", "eta_V")])
+}
+
+# The rows that are not doses, each with its predicted level.
+predicted <- function(eta, rows) {
+  parameters <- cbind(eta, as.list(THETA))
+  solved <- rxode2::rxSolve(
+    SIMULATOR, parameters, rows[COLUMNS],
+    covsInterpolation = "nocb", addDosing = FALSE, returnType = "data.frame"
+  )
+  cbind(rows[rows$EVID != 1, ], forecast = solved$level)
+}
+
+objective <- function(eta, fitted, coef) {
+  variance <- THETA[["additive_sd"]]^2 + (THETA[["proportional_sd"]] * fitted$forecast)^2
+  data_term <- rowsum((fitted$DV - fitted$forecast)^2 / variance + log(variance), fitted$ID)
+  data_term[, 1] + coef * mahalanobis(eta[c("eta_CL", "eta_V")], c(0, 0), LE2014$omega)
+}
+
+fit_chunk <- function(rows, index) {
+  eta <- estimate(MODELS[[index]], rows)
+  levels <- predicted(eta, rows)
+  fitted <- levels[levels$EVID == 0, ]
+  eta$objective <- objective(eta, fitted, COEFS[index])
+  list(
+    fits = cbind(eta, scheme = fitted$scheme[!duplicated(fitted$ID)], coef = index),
+    forecasts = cbind(levels[levels$target == 1, c("scheme", "forecast")], coef = index)
+  )
+}
+
+arguments <- commandArgs(trailingOnly = TRUE)
+in_folder <- function(name) file.path(arguments[1], name)
+COEFS <- as.numeric(arguments[-1])
+LE2014 <- nlmixr2(le2014)
+THETA <- LE2014$theta
+SIMULATOR <- rxode2::rxode2(paste(head(LE2014$lstChr, -1), collapse = "\n"))
+MODELS <- lapply(COEFS, flattened, model = LE2014)
+subjects <- read.csv(in_folder("subjects.csv"))
+chunks <- split(subjects, ceiling(subjects$ID / max(subjects$ID) * ceiling(max(subjects$ID) / CHUNK)))
+
+invisible(fit_chunk(subjects[subjects$ID <= 2, ], 1)) # compiles
+spent <- system.time(
+  results <- unlist(lapply(seq_along(COEFS), function(index) lapply(chunks, fit_chunk, index)), FALSE)
+)
+for (table in c("fits", "forecasts")) {
+  rows <- do.call(rbind, lapply(results, `[[`, table))
+  write.csv(rows, in_folder(paste0(table, ".csv")), row.names = FALSE)
+}
+cat(spent[["user.self"]] + spent[["sys.self"]], format(packageVersion("nlmixr2est")), file = in_folder("run.txt"))

@@ -1,0 +1,54 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+from benchmarks import baseline, nlmixr2
+from tdmjax.cohort.read import read_cohort
+from tdmjax.commands.simulate import simulate
+from tdmjax.engine.cases import forecast_cases
+from tdmjax.engine.histories import build_histories
+from tdmjax.engine.options import SCHEMES, CaseOptions
+from tdmjax.engine.run import run_methods
+from tdmjax.methods.flattened import FlattenedMap
+from tdmjax.model.load import load_model
+from tdmjax.status import ABSENT
+
+COEFS = [1.0, 0.125]
+ETAS = ["eta_CL", "eta_V"]
+
+
+@pytest.mark.parametrize("dose_times", ["irregular", "scheduled"])
+def test_baseline_and_engine_give_the_same_fits_and_forecasts(dose_times):
+    events = simulate(60, seed=3, dose_times=dose_times)
+    fits, forecasts, _ = baseline.run(baseline.prepare(events), COEFS, SCHEMES)
+    cases = forecast_cases(read_cohort(events)[0], CaseOptions())
+    histories = build_histories(cases, load_model("le2014"))
+    method = FlattenedMap(np.array(COEFS))
+    for outcome in run_methods(histories, [method], SCHEMES, jax.devices("cpu")[0]):
+        for index, coef in enumerate(COEFS):
+            variant = f"levels == {outcome.scheme!r} and flat_coef == {coef}"
+            own, has = fits.query(variant), outcome.status[index] != ABSENT
+            assert has.any()
+            assert list(own["id"]) == list(cases.cohort.courses["id"].iloc[cases.course[has]])
+            assert list(own["occasion"]) == list(cases.levels.occasion[cases.cut[has]])
+            assert_allclose(own[ETAS].T, outcome.per_fit["eta"][index][:, has], atol=1e-4)
+            assert_allclose(own["objective"], outcome.per_fit["objective"][index, has], atol=1e-6)
+            expected = outcome.per_target["forecast"][index, has[cases.targets[0]]]
+            assert_allclose(forecasts.query(variant)["forecast"], expected, rtol=1e-4)
+
+
+def test_an_absent_rscript_is_not_found(tmp_path):
+    assert nlmixr2.find_rscript(tmp_path / "Rscript") is None
+
+
+def test_nlmixr2_reaches_the_baselines_minimum():
+    if nlmixr2.find_rscript() is None:
+        pytest.skip("nlmixr2est is not installed")
+    cases = baseline.prepare(simulate(10, seed=3))
+    ours, theirs = (peer.run(cases, COEFS, ["all", "trough"]) for peer in (baseline, nlmixr2))
+    pd.testing.assert_frame_equal(theirs.fits, ours.fits, rtol=0, atol=0.01)
+    pd.testing.assert_frame_equal(theirs.forecasts, ours.forecasts, rtol=0.01)
+    # Its optimiser stops early, but another covariate timing would move the typical fit too.
+    assert (theirs.fits["objective"] - ours.fits["objective"]).abs().median() < 1e-6
