@@ -43,7 +43,7 @@ class RegressionSums:
         self._squares: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(shard.targets)))
 
     def add(self, variant: Variant, errors: Errors, n_levels: np.ndarray) -> None:
-        if variant.method == "population":
+        if variant.method == "population" or not errors.scored.any():
             return
         method = ("method", variant.method, variant.flat_coef, variant.process_variance)
         margins = self._margins[variant.model]

@@ -69,11 +69,33 @@ def test_no_forecasts_give_empty_tables_with_every_column(tmp_path):
     assert evaluate_sweep(tally_sweep([nothing], plan), plan).metrics.empty
 
 
-def test_a_study_in_which_everything_fails_still_counts_its_failures():
-    grid = simulated_grid()
+@pytest.mark.parametrize("schemes", [["all"], ["all", "peak"]])
+def test_a_study_in_which_everything_fails_still_counts_its_failures(schemes):
+    grid = simulated_grid(schemes=schemes)
     grid.status[:], grid.forecast[:] = Status.MISSING_COVARIATE, np.nan
     result = evaluated(grid, by="AGE")
     assert (result.metrics.failed == len(grid.targets)).all()
     assert result.metrics.rrmse.isna().all()
     assert result.ranking.empty
     assert result.regression.empty
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_tiny_and_degenerate_cohorts_are_evaluated_and_every_row_is_counted(seed):
+    random = np.random.default_rng(seed)
+    methods = [METHODS[at] for at in random.permutation(6)[: random.integers(1, 4)]]
+    grid = simulated_grid(
+        random.integers(1, 8), seed, methods=methods, schemes=("all", "peak")[: 1 + seed % 2]
+    )
+    if seed % 3 == 0:  # no variation within a level
+        grid.forecast[:] = np.where(
+            grid.status == Status.OK, np.nanmax(grid.forecast, axis=0, initial=1), np.nan
+        )
+    if seed % 4 == 0:  # a single level for each patient
+        grid = part_of(grid, np.flatnonzero(~grid.targets.patient_key.duplicated()))
+    grid.targets.loc[random.random(len(grid.targets)) < 0.3, "WT"] = np.nan
+    result = evaluated(grid, bootstrap=20, by="WT")
+    counted = result.metrics[["n", "failed", "censored", "undefined"]].to_numpy().sum()
+    assert counted == np.count_nonzero(grid.status != ABSENT)
+    assert result.strata.n.sum() == result.metrics.n.sum()
+    assert np.isfinite(result.regression[["estimate", "model_low"]].to_numpy()).all()
