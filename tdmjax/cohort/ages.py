@@ -35,7 +35,8 @@ def derive_ages(covariates: Covariates, course: np.ndarray, account: Account) ->
     if "PNA" in ages and "GA" in ages:
         fill("PMA", _of_course(ages["GA"], course) + ages["PNA"] / 7, "GA + PNA / 7")
     if "PNA" in ages:
-        at_term = ages["PNA"] / 7 + TERM_WEEKS
+        at_term = ages["PNA"] / 7
+        at_term += TERM_WEEKS
         at_term[ages["AGE"] < INFANCY_YEARS] = np.nan
         fill("PMA", at_term, "age + 40 weeks, past infancy")
     return ages

@@ -6,7 +6,7 @@ import numpy as np
 
 from tdmjax.cohort.draft import Draft
 from tdmjax.cohort.records import LEVEL, RESET
-from tdmjax.cohort.runs import any_by, latest, run_starts
+from tdmjax.cohort.runs import any_by, run_starts
 
 MOST_EVENTS = 100_000
 MOST_HOURS = 1e6
@@ -61,21 +61,20 @@ def _by_time(draft: Draft) -> Draft:
 
 
 def _clock(draft: Draft, starts: np.ndarray) -> np.ndarray:
+    """Where time restarts, the clock goes on from its last reading."""
     time, course = draft.fields["time"], draft.rows.course
-    back = _steps_back(draft)
-    pieces = np.union1d(starts, back) if len(back) else starts
+    pieces = np.union1d(starts, _steps_back(draft))
     lengths = np.diff(pieces, append=len(time))
-    clock = time - np.repeat(time[pieces], lengths)
-    # Each restart builds on the one before, so the nth restarts of all courses go together.
-    rank = np.arange(len(back)) - latest(run_starts(course[back]))
-    offsets = np.zeros(len(back))
-    for nth in np.split(np.argsort(rank), np.cumsum(np.bincount(rank))[:-1]):
-        offsets[nth] = clock[back[nth] - 1] + np.where(rank[nth] > 0, offsets[nth - 1], 0)
-    if len(back):
-        shift = np.zeros(len(pieces))
-        shift[np.searchsorted(pieces, back)] = offsets
-        clock += np.repeat(shift, lengths)
-    return clock
+    clock = np.repeat(time[pieces], lengths)
+    np.subtract(time, clock, out=clock)
+    if len(pieces) == len(starts):
+        return clock
+    spans, offsets = clock[pieces + lengths - 1], np.zeros(len(pieces))
+    restarts = np.append(~run_starts(course[pieces]), False)
+    piece = np.flatnonzero(~restarts[:-1])
+    while len(piece := piece[restarts[piece + 1]] + 1):
+        offsets[piece] = offsets[piece - 1] + spans[piece - 1]
+    return clock + np.repeat(offsets, lengths)
 
 
 def _check_size(draft: Draft, starts: np.ndarray) -> None:

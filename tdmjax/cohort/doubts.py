@@ -5,7 +5,7 @@ import numpy as np
 from tdmjax.cohort.cohort import Cohort
 from tdmjax.cohort.fields import Fields
 from tdmjax.cohort.findings import Rows
-from tdmjax.cohort.occasions import ROUNDING_HOURS, before_any_dose
+from tdmjax.cohort.occasions import ROUNDING_HOURS, last_doses
 from tdmjax.cohort.records import DOSE, LEVEL, RESET_AND_DOSE
 from tdmjax.cohort.runs import run_starts
 
@@ -19,25 +19,26 @@ def flag_doubts(cohort: Cohort, rows: Rows) -> None:
     """Flag what a pharmacometrician would want to look up in the chart."""
     events = {name: cohort.events[name].to_numpy() for name in cohort.events}
     levels = np.flatnonzero(events["evid"] == LEVEL)
-    doses = np.flatnonzero((events["evid"] == DOSE) | (events["evid"] == RESET_AND_DOSE))
-    early = before_any_dose(cohort)
+    dose = last_doses(cohort)
     remedy = "It is neither fitted nor forecast. If drug was found, add the doses that are missing."
-    rows.flag(levels[early], "level before any dose", remedy)
-    levels = levels[~early]
-    _flag_doses(rows, events, doses)
-    last_dose = doses[np.searchsorted(doses, levels) - 1]
-    _flag_levels(rows, events, levels, last_dose)
-    _flag_scale(rows, events, cohort, levels, last_dose)
+    rows.flag(levels[dose < 0], "level before any dose", remedy)
+    levels, dose = levels[dose >= 0], dose[dose >= 0]
+    _flag_doses(rows, events)
+    _flag_levels(rows, events, levels, dose)
+    _flag_scale(rows, events, cohort, levels, dose)
     _flag_duplicates(rows, events)
 
 
-def _flag_doses(rows: Rows, events: Fields, doses: np.ndarray) -> None:
+def _flag_doses(rows: Rows, events: Fields) -> None:
     amt, rate, dur, clock = (events[name] for name in ("amt", "rate", "dur", "clock"))
     brief = ((rate * SHORTEST_INFUSION > amt) & (amt > 0)) | ((dur > 0) & (dur < SHORTEST_INFUSION))
     remedy = "Give its real length; for hospital tables, infusion_hours in the mapping replaces it."
     rows.flag(brief, "infusion of about a minute or less", remedy)
+    remedy = 'If the durations are in minutes, head the column "DUR [min]".'
+    rows.flag(dur >= 30, "infusion of 30 hours or more", remedy)
     rows.flag(amt > _LARGEST_DOSE, "dose above 50 g", "Check the amount and its unit.")
     if events["addl"].any():
+        doses = np.flatnonzero((events["evid"] == DOSE) | (events["evid"] == RESET_AND_DOSE))
         earlier, later = doses[:-1], doses[1:]
         last_implied = clock[earlier] + events["addl"][earlier] * events["ii"][earlier]
         overlap = (events["addl"][earlier] > 0) & (last_implied >= clock[later] - ROUNDING_HOURS)

@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 from tdmjax.cohort.covariates import YES_OR_NO
 from tdmjax.cohort.sheet import Sheet
 from tdmjax.cohort.times import read_hours
+from tdmjax.cohort.vocabulary import plain_name
 from tdmjax.units import HOURS, MILLIGRAMS, MILLIGRAMS_PER_HOUR, MILLIGRAMS_PER_LITRE
 
 # Columns by NONMEM's names, float64 with NaN where empty. A column that is absent has no entry.
@@ -71,7 +72,7 @@ def level_fields(sheet: Sheet) -> Fields:
     if signs is not None or "CENS" in sheet or "BLQ" in sheet:
         fields |= _censored(sheet, fields, signs)
     if "DVID" in sheet:
-        _refuse_other_analytes(sheet, (fields["DV"] > 0) & (fields.get("MDV", 0) != 1))
+        refuse_mixtures(sheet, "DVID", (fields["DV"] > 0) & (fields.get("MDV", 0) != 1))
     return fields
 
 
@@ -141,17 +142,17 @@ def _lower_limits(sheet: Sheet) -> np.ndarray:
     return np.where(limits > 0, limits, declared)
 
 
-def _refuse_other_analytes(sheet: Sheet, is_level: np.ndarray) -> None:
-    kinds = sheet.labels("DVID")
-    is_level = is_level & ~kinds.among([""])
-    if is_level.any():
-        rows = np.bincount(kinds.codes[is_level])
-        usual = sheet.decide("analyte", lambda: kinds.texts[rows.argmax()].as_py())
-        heading = sheet.layout.heading("DVID")
+def refuse_mixtures(sheet: Sheet, name: str, which: np.ndarray) -> None:
+    """These rows must all be of one drug or analyte, unless the mapping has chosen among them."""
+    kinds = sheet.labels(name)
+    which = which & ~kinds.among([""])
+    if which.any() and name not in map(sheet.layout.ours, sheet.rules.keep):
+        rows = np.bincount(kinds.codes[which])
+        usual = sheet.decide(f"usual {name}", lambda: kinds.texts[rows.argmax()].as_py())
         sheet.rows.refuse(
-            is_level & ~kinds.among([usual]),
-            "DVID",
-            "{} is a second kind of measurement",
-            f"Keep one drug's levels, or filter in the mapping: [drop] {heading} = [...].",
+            which & ~kinds.among([usual]),
+            plain_name(sheet.layout.heading(name)),
+            "{} is another drug or analyte than most rows have",
+            "Choose the rows of one drug with `keep` or `drop` in the mapping.",
             kinds,
         )

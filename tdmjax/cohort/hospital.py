@@ -89,8 +89,8 @@ def _merged(pieces: list[Piece], account: Account) -> Draft:
     covariates = stack_covariates([piece.covariates for piece in pieces])
     ids, evid = as_labels(pa.array(records["ID"])), records["EVID"].to_numpy()
     treated = any_by(ids.codes, evid != OTHER, len(ids.texts))
-    if not treated.any():
-        raise InputError(f"{pieces[0].file} and {pieces[1].file} have no dose or level to use.")
+    if not np.any(evid == DOSE):
+        raise InputError(f"{pieces[0].file} has no dose that was given. Check it and any filters.")
     account.leave_out(~treated[ids.codes], _UNTREATED)
     rows = Rows(account.findings, records[PLACE].to_numpy(), ids.codes, ids.texts)
     patients = rows.ids
@@ -133,8 +133,9 @@ def _with_patients(draft: Draft, sheet: Sheet, per_hour: int) -> Draft:
 def _with_age(draft: Draft) -> Draft:
     """AGE on every record, from the date of birth where there is one."""
     covariates = dict(draft.covariates)
-    if _BIRTH in covariates:
-        age = (draft.fields["TIME"] - covariates.pop(_BIRTH)) / (DAY * YEAR_DAYS)
+    births = covariates.pop(_BIRTH, None)
+    if births is not None and not draft.rows.findings.spoils_all:
+        age = (draft.fields["TIME"] - births) / (DAY * YEAR_DAYS)
         fault = "it makes the patient {} years old at this row"
         draft.rows.refuse(
             (age < 0) | (age > 125),

@@ -11,7 +11,14 @@ from tdmjax.cohort.account import Account
 from tdmjax.cohort.covariates import YES_OR_NO, Covariates, read_covariates
 from tdmjax.cohort.dates import DAY
 from tdmjax.cohort.doubts import SHORTEST_INFUSION
-from tdmjax.cohort.fields import BELOW_LIMIT, Fields, dose_fields, level_fields, skip_routes
+from tdmjax.cohort.fields import (
+    BELOW_LIMIT,
+    Fields,
+    dose_fields,
+    level_fields,
+    refuse_mixtures,
+    skip_routes,
+)
 from tdmjax.cohort.files import PARQUET, WORKBOOKS
 from tdmjax.cohort.layout import Layout, open_layout, unmatched
 from tdmjax.cohort.mapping import Mapping, TableMapping
@@ -111,6 +118,8 @@ def read_doses(sheet: Sheet) -> Piece:
     """The doses that were given, each as long as its infusion really ran."""
     skip_routes(sheet)
     stops = _apply_actions(sheet)
+    if "DRUG" in sheet:
+        refuse_mixtures(sheet, "DRUG", ~stops)
     times, fields = read_times(sheet), dose_fields(sheet)
     per_hour = 1 if times.kind == "elapsed" else 3600
     nothing = np.full(len(sheet), np.nan)

@@ -21,7 +21,7 @@ def number_occasions(cohort: Cohort, occasion_hours: float) -> np.ndarray:
     """
     events = cohort.events
     levels = np.flatnonzero(events["evid"].to_numpy() == 0)
-    dosed = ~before_any_dose(cohort)
+    dosed = last_doses(cohort) >= 0
     course, time, clock, given = (
         events[name].to_numpy()[levels[dosed]] for name in ("course", "time", "clock", "occ")
     )
@@ -50,24 +50,27 @@ def course_counts(cohort: Cohort, occasion_hours: float) -> pd.DataFrame:
     return pd.DataFrame(counts)
 
 
-def before_any_dose(cohort: Cohort) -> np.ndarray:
-    """For each level, whether no drug has gone in since its course began or was last reset.
+def last_doses(cohort: Cohort) -> np.ndarray:
+    """For each level, the row of the last dose record before it.
 
-    That includes a level at the very instant at which the first infusion starts.
+    It is -1 if no drug has gone in since the course began or was last reset, which includes a
+    level at the very instant at which the first infusion starts.
     """
     course, evid, clock, rate, dur, ss = (
         cohort.events[name].to_numpy() for name in ("course", "evid", "clock", "rate", "dur", "ss")
     )
-    levels = np.flatnonzero(evid == 0)
-    doses = np.flatnonzero((evid == 1) | (evid == 4))
-    if not len(doses):
-        return np.ones(len(levels), bool)
+    others = np.flatnonzero((evid != 1) & (evid != 4))
+    # The last dose before each other record is the row before its unbroken run of them.
+    dose = others[latest(run_starts(others - np.arange(len(others))))] - 1
     empties = np.flatnonzero(run_starts(course) | (evid >= 3))
-    first_dose = np.append(doses, len(evid))[np.searchsorted(doses, empties)]
-    first = first_dose[np.searchsorted(empties, levels, side="right") - 1]
-    dose = np.minimum(first, doses[-1])
-    starting = (clock[levels] == clock[dose]) & (rate[dose] + dur[dose] > 0) & (ss[dose] == 0)
-    return (first > levels) | (starting & (first == levels - 1))
+    emptied = empties[np.searchsorted(empties, others, side="right") - 1]
+    dry = dose < emptied
+    instant = np.flatnonzero(~dry & (clock[others] == clock[dose]))
+    start = dose[instant]
+    before = np.searchsorted(others, start) - 1
+    is_first = (start == emptied[instant]) | ((others[before] == start - 1) & dry[before])
+    dry[instant] = is_first & (rate[start] + dur[start] > 0) & (ss[start] == 0)
+    return np.where(dry, -1, dose)[evid[others] == 0]
 
 
 def _opens_occasion(

@@ -69,7 +69,9 @@ def read_shards(
         used |= len(cohort.courses) > 0
         if not findings.stop(options.skip_invalid):
             yield from cohort_shards(cohort, rows_per_shard)
-    if findings.stop(options.skip_invalid) or (findings.errors and not used):
+    if findings.stop(options.skip_invalid) or (
+        findings.errors and not used and not options.include
+    ):
         raise findings.error(source_name(source))
     if not used:
         left_out = account.summary()["left_out"]

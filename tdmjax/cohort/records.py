@@ -141,7 +141,12 @@ def _kinds(rows: Rows, fields: Fields, codes: Fields, doses: Fields) -> np.ndarr
         gives |= (doses["ss"] > 0) & (doses["rate"] > 0) & (doses["ii"] == 0) & (doses["addl"] == 0)
     if (unstated := evid < 0).any():
         is_level = ~gives & (~np.isnan(fields["DV"]) | (mdv == 0))
-        evid = np.where(unstated, np.int8(OTHER) - gives - np.int8(2) * is_level, evid)
+        described = (
+            (doses["rate"] > 0) | (doses["dur"] > 0) | (doses["addl"] > 0) | (doses["ss"] > 0)
+        )
+        # A row that describes a dose is one, so that a missing AMT is an error and no lost dose.
+        dosing = gives | (described & ~is_level & np.isnan(fields["AMT"]))
+        evid = np.where(unstated, np.int8(OTHER) - dosing - np.int8(2) * is_level, evid)
     is_dose = (evid == DOSE) | (evid == RESET_AND_DOSE)
     remedy = "Set EVID to 1 if it is a dose, or else leave AMT empty."
     rows.refuse((doses["amt"] > 0) & ~is_dose, "EVID", "{} does not go with an AMT", remedy, evid)

@@ -15,7 +15,6 @@ from tdmjax.cohort.cells import (
     ambiguous,
     as_labels,
     is_among,
-    is_number,
     plain_numbers,
     written_numbers,
 )
@@ -24,10 +23,11 @@ from tdmjax.cohort.findings import Rows
 from tdmjax.cohort.layout import Layout
 from tdmjax.cohort.source import CELLS, PLACE
 from tdmjax.errors import InputError
-from tdmjax.units import unit_factor
+from tdmjax.units import STANDARD_COVARIATES, unit_factor
 
 T = TypeVar("T")
 _MISSING = [".", "-", "\N{EN DASH}", "\N{EM DASH}", "NA", "N/A", "#N/A", "NaN", "NULL", "<NA>"]
+_SUMMARY = r"^(grand )?(totals?|sum|mean|average):?$"
 _IDENTIFIERS = ("ID", "PATIENT")
 
 
@@ -123,7 +123,7 @@ class Sheet:
     def converted(self, name: str, values: np.ndarray, factors: dict[str, float]) -> np.ndarray:
         """Values in the default unit: from each row's UNIT, or else from the column's."""
         factor = self.factor(name, factors)
-        if "UNIT" not in self:
+        if not self._has_unit_on_each_row(name):
             return values if factor == 1 else values * factor
         units = self.labels("UNIT")
         known: dict[str, Any] = {x: unit_factor(factors, x) for x in units.texts.to_pylist()}
@@ -140,14 +140,20 @@ class Sheet:
         places = table[PLACE].to_numpy()
         self.rows = Rows(self.account.findings, places, self.ids.codes, self.ids.texts)
 
+    def _has_unit_on_each_row(self, name: str) -> bool:
+        """A hospital table's UNIT belongs to its dose or level, or else to its one covariate."""
+        measured = [x for x in ("AMT", "DV") if x in self]
+        measured = measured or [x for x in STANDARD_COVARIATES if x in self]
+        return "UNIT" in self and "UNIT" in self.layout.vocabulary.fields and measured == [name]
+
     def _recoding(self, name: str) -> dict[str, str]:
         return next(
             (x for key, x in self.rules.values.items() if self.layout.ours(key) == name), {}
         )
 
     def _usable(self, name: str, values: np.ndarray) -> np.ndarray:
-        unusable = np.isinf(values)
-        self.rows.refuse(unusable, name, "{} is not a finite number", "Correct it.", values)
+        unusable = (values > 1e100) | (values < -1e100)
+        self.rows.refuse(unusable, name, "{} is too large", "Correct it.", values)
         for code in self.rules.missing if name != "TIME" else ():
             with suppress(ValueError):
                 unusable |= values == float(code)
@@ -168,6 +174,7 @@ def read_sheet(layout: Layout, table: pa.Table, account: Account) -> Sheet:
     if layout.source.is_typed_in:
         sheet.leave_out(_comments(sheet), "comment")
         sheet.leave_out(sheet.ids.among([layout.heading("ID")]), "repeated header")
+        sheet.leave_out(sheet.ids.matching(_SUMMARY), "total or mean below the table")
     _refuse_misfits(sheet)
     for heading, listed in layout.rules.keep.items():
         if name := layout.ours(heading):
@@ -253,7 +260,7 @@ def _refuse_unusable_ids(sheet: Sheet) -> None:
     kind = sheet.table["ID"].type
     if pa.types.is_floating(kind):
         rounded = np.abs(sheet.table["ID"].to_numpy()) > (2**53 if kind == pa.float64() else 2**24)
-    elif sheet.layout.source.is_typed_in and not is_number(kind):
+    elif sheet.layout.source.is_typed_in:
         rounded = sheet.ids.matching(r"^\d[.,]\d+E\+[1-9]\d$")
     else:
         return

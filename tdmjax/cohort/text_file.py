@@ -38,8 +38,8 @@ def open_text(path: Path, rules: TableMapping, score: HeaderScore, first_place: 
 
     delimiter = separator.replace(" ", "\t")
     lines = _Lines(path.name, stream, delimiter, title_lines, len(header), first_place)
-    has_rows = any(line.strip() for line in sample.split("\n", title_lines)[title_lines:])
-    batches = lines.batches if has_rows or "\n" not in sample else lambda _: iter(())
+    has_rows = any(sample.split("\n", title_lines)[title_lines:])
+    batches = lines.batches if has_rows else lambda _: iter(())
     decimal = _decimal_mark(head.split("\n", title_lines)[-1], separator)
     return Source(path.name, header, batches, decimal, is_typed_in=True)
 

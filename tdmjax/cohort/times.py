@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tdmjax.cohort.cells import Labels, is_among, is_text, written_numbers
+from tdmjax.cohort.cells import Labels, is_among, written_numbers
 from tdmjax.cohort.dates import DAY, Stamps, clock_seconds, parse_stamps
 from tdmjax.cohort.runs import any_by
 from tdmjax.cohort.sheet import Sheet
@@ -97,10 +97,11 @@ def _numbers(sheet: Sheet, name: str, numbers: np.ndarray) -> Times:
     factor, date = sheet.factor(name, HOURS), _date_column(sheet)
     hours = numbers if factor == 1 else numbers * factor
     if date and sheet.decide("hour of day", lambda: not np.any(hours > 24)):
-        if date == "DATE" and not sheet.rules.date_order and is_text(sheet.table[date].type):
+        if date == "DATE" and not sheet.rules.date_order:
             _refuse_hours_beside_dates(sheet, name)
         return _clock_times(sheet, name, hours * 3600)
     if date:
+        _refuse_clock_with_no_colon(sheet, name, numbers)
         sheet.account.not_used(f"{sheet.layout.source.name}: {sheet.layout.heading(date)}")
     first, last = _SPREADSHEET_DAYS
     suspect = np.any(hours[:1] > first) and not sheet.layout.unit(name)
@@ -117,6 +118,14 @@ def _refuse_hours_beside_dates(sheet: Sheet, name: str) -> None:
             "it could be elapsed hours, or the hour of the day in DATE",
             'In the mapping, set ignore = ["DATE"] for the first, or a date_order for the second.',
         )
+
+
+def _refuse_clock_with_no_colon(sheet: Sheet, name: str, numbers: np.ndarray) -> None:
+    known = numbers[~np.isnan(numbers)]
+    fits = (known == np.floor(known)) & (known <= 2400) & (known % 100 < 60)
+    if len(known) and fits.all() and np.median(known) >= 100:
+        remedy = "Write 0830 as 08:30 or, if they are elapsed hours, remove the date column."
+        sheet.refuse_column(name, "the numbers look like clock times with no colon", remedy)
 
 
 def _clock_times(sheet: Sheet, name: str, seconds: np.ndarray) -> Times:

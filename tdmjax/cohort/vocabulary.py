@@ -49,12 +49,12 @@ JOINED = Vocabulary(("ID",), ("ID", "PATIENT"), _ID, open_ended=True)
 HOSPITAL = {
     "doses": Vocabulary(
         ("ID", "TIME", "AMT"),
-        (*_WHO_AND_WHEN, *_DOSE, "END", "UNIT", "ACTION"),
+        (*_WHO_AND_WHEN, *_DOSE, "END", "UNIT", "ACTION", "DRUG"),
         _HOSPITAL
         | _aliases(TIME="START STARTTIME START_TIME TAKEN TAKEN_TIME ADMIN_DTTM ADMIN_TIME")
         | _aliases(END="STOP ENDTIME END_TIME STOP_TIME", DUR="DURATION TINF", ADM="ROUTE")
         | _aliases(AMT="DOSE AMOUNT DOSE_GIVEN MED_DOSE", ACTION="STATUS EVENT_TXT MAR_ACTION")
-        | _aliases(UNIT="DOSE_UNIT DOSE_GIVEN_UNIT MED_DOSE_UNIT AMOUNTUOM"),
+        | _aliases(UNIT="DOSE_UNIT DOSE_GIVEN_UNIT MED_DOSE_UNIT AMOUNTUOM", DRUG="MEDICATION"),
         open_ended=False,
     ),
     "levels": Vocabulary(

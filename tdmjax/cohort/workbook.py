@@ -65,7 +65,8 @@ def _titles(path: Path, wanted: str | None) -> list[str]:
 
 def _rows(path: Path, title: str) -> list[list]:
     try:
-        return _workbook(path).get_sheet_by_name(title).to_python(skip_empty_area=False)
+        sheet = _workbook(path).get_sheet_by_name(title, load_merged_cells=False)
+        return sheet.to_python(skip_empty_area=False)
     except CalamineError as error:
         raise InputError(f'{path.name}: sheet "{title}" cannot be read: {error}') from None
 

@@ -1,0 +1,58 @@
+import pandas as pd
+import pytest
+
+from tdmjax.cohort.options import ReadOptions
+from tdmjax.cohort.read import read_cohort
+from tdmjax.errors import InputError
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Read text, bytes or any source. Keywords are options or else keys of the mapping."""
+
+    def read(source, **keys):
+        if isinstance(source, str | bytes):
+            (tmp_path / "cohort.csv").write_bytes(
+                source.encode() if isinstance(source, str) else source
+            )
+            source = tmp_path / "cohort.csv"
+        options = {key: keys.pop(key) for key in list(keys) if key in ReadOptions.model_fields}
+        cohort, account = read_cohort(source, ReadOptions(**{"mapping": keys or None} | options))
+        flow = account.flow().set_index("step")
+        assert flow.iloc[1:].sum().tolist() == flow.loc["read"].tolist()
+        return cohort, account
+
+    return read
+
+
+@pytest.fixture
+def events(read):
+    return lambda source, **keys: read(source, **keys)[0].events
+
+
+@pytest.fixture
+def refusal(read):
+    """The message with which a source is refused."""
+
+    def refusal(source, **keys):
+        with pytest.raises(InputError) as error:
+            read(source, **keys)
+        return str(error.value)
+
+    return refusal
+
+
+@pytest.fixture(scope="session")
+def assert_same():
+    """Two cohorts must agree in all but their source rows and the order of their courses."""
+
+    def flat(cohort):
+        courses = cohort.courses.take(cohort.events["course"]).reset_index(drop=True)
+        table = pd.concat([courses, cohort.events, cohort.covariates], axis="columns")
+        table = table.drop(columns=["course", "row"]).sort_values("id", kind="stable")
+        return table.reset_index(drop=True)
+
+    def assert_same(cohort, expected):
+        pd.testing.assert_frame_equal(flat(cohort), flat(expected), check_like=True, rtol=1e-12)
+
+    return assert_same
