@@ -1,0 +1,189 @@
+"""Fitting the Kalman filter's settings to a cohort.
+
+They maximise a prior times the likelihood of each level given the occasions before its own. The
+likelihood is read from the method's own forecasts, so training compiles no second filter.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float
+
+from tdmjax.inference.drift import Settings
+from tdmjax.inference.even_scale import to_even_scale
+from tdmjax.inference.scoring import Residuals, fisher_scoring
+from tdmjax.methods.base import MEDIAN, QUANTILE_SCORES, UPPER, Needs, forecast_batch
+from tdmjax.methods.kalman import Kalman
+from tdmjax.methods.kalman_options import KalmanOptions
+from tdmjax.methods.learning import Learned, Lesson, Runner
+from tdmjax.model.population import PopulationModel
+
+
+class Prior(NamedTuple):
+    """A normal prior on a setting or, if it is `positive`, on its logarithm."""
+
+    median: float
+    sd: float
+    positive: bool = False
+
+    def at(self, z: float) -> float:
+        """The setting z SDs from the median."""
+        return self.median * np.exp(self.sd * z) if self.positive else self.median + self.sd * z
+
+
+PRIORS = {
+    "process_variance": Prior(0.005, 1.2, positive=True),
+    "trend": Prior(0.0, 0.04),
+    "mean_reversion": Prior(0.05, 1.0, positive=True),
+    "prior_shift": Prior(0.0, 0.15),
+    "volume_shift": Prior(0.0, 0.15),
+    "prior_scale": Prior(1.0, 0.25, positive=True),
+    "error_scale": Prior(1.0, 0.25, positive=True),
+    "marker_link": Prior(0.0, 0.3),
+}
+FEW_PATIENTS = 30
+_LINK = "marker_link:"
+
+
+class _Evidence(NamedTuple):
+    """Whose each training level is, and its residuals as a function of the standardised settings."""
+
+    patient: np.ndarray
+    fold: np.ndarray
+    marked: np.ndarray
+    residuals: Callable[[tuple[float, ...]], Residuals]
+
+
+@dataclass(frozen=True)
+class KalmanLearner:
+    """Fits those settings that `options` leaves open."""
+
+    model: PopulationModel
+    options: KalmanOptions
+
+    name = "kalman"
+    most_patients = 1000
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(all_levels=True, covariates=(self.options.kalman_marker,))
+
+    def training_schemes(self, schemes: Sequence[str]) -> Sequence[str]:
+        """The settings describe the patients, whichever levels a forecast may use."""
+        return ("all",)
+
+    def train(
+        self, lessons: Sequence[Lesson], folds: Bool[np.ndarray, "fit fold"], run: Runner
+    ) -> Learned:
+        evidence = self._evidence(lessons, len(folds), run)
+        fits = [self._fit(evidence, included, run) for included in folds]
+        return {name: np.array([fit[name] for fit in fits]) for name in fits[0]}
+
+    def notices(self, learned: Learned) -> list[str]:
+        patients = int(learned["patients"].min())
+        few = patients < FEW_PATIENTS and self._free
+        unmarked = patients and not learned["has_marker"].any()
+        messages = {
+            f"its settings rest on {patients} patients, and so stay near their priors.": few,
+            "the fit of its settings did not converge, so it uses the best that were found.": (
+                not learned["converged"].all()
+            ),
+            f"no patient that it trained on has a positive {_marker(learned)}, so no link to "
+            "that marker was fitted. Name another with --kalman-marker.": unmarked,
+        }
+        return [f"kalman: {message}" for message, applies in messages.items() if applies]
+
+    def describe(self, learned: Learned) -> dict[str, Any]:
+        """Each setting, with one value for each fit."""
+        values = dict(zip(Settings._fields, self._table(learned).tolist(), strict=True))
+        patients = learned["patients"].astype(int).tolist()
+        return values | {"marker": _marker(learned), "given": [*self._given], "patients": patients}
+
+    def method(self, learned: Learned) -> Kalman:
+        grid = np.array(list(dict.fromkeys(self.options.process_variances)), np.float64)
+        return Kalman(self._table(learned), grid, _marker(learned))
+
+    @property
+    def _given(self) -> dict[str, float]:
+        values = {name: getattr(self.options, f"kalman_{name}") for name in PRIORS}
+        return {name: value for name, value in values.items() if value is not None}
+
+    @property
+    def _free(self) -> list[str]:
+        return [name for name in PRIORS if name not in self._given]
+
+    def _settings(self, z: Iterable[float]) -> Settings:
+        fitted = {name: PRIORS[name].at(score) for name, score in zip(self._free, z, strict=True)}
+        return Settings(**fitted, **self._given)
+
+    def _table(self, learned: Learned) -> Float[np.ndarray, "setting fit"]:
+        """What the user gives also overrides a training on another cohort."""
+        values = {**learned, "marker_link": learned[_LINK + _marker(learned)], **self._given}
+        return np.array([np.full(len(learned["patients"]), values[n]) for n in Settings._fields])
+
+    def _evidence(self, lessons: Sequence[Lesson], n_fits: int, run: Runner) -> _Evidence:
+        marker, places = self.options.kalman_marker, [_places(lesson) for lesson in lessons]
+
+        def gather(rows: int, columns: Callable[[Lesson], Any]) -> np.ndarray:
+            pairs = zip(lessons, places, strict=True)
+            parts = [
+                np.stack(np.broadcast_arrays(*columns(one), at)[:-1]).T[at.T] for one, at in pairs
+            ]
+            return np.concatenate([np.empty((0, rows)), *parts]).T
+
+        @cache  # every fit starts from the same point
+        def residuals(z: tuple[float, ...]) -> Residuals:
+            method = Kalman(np.tile(np.array(self._settings(z))[:, None], n_fits), marker=marker)
+            return gather(2, lambda lesson: _residuals(method, lesson, run))
+
+        patient, fold, marked = gather(3, _owners).astype(int)
+        return _Evidence(patient, fold, marked, residuals)
+
+    def _fit(self, evidence: _Evidence, included: np.ndarray, run: Runner) -> dict[str, Any]:
+        rows = np.flatnonzero(included[evidence.fold])
+        z, converged = np.zeros(len(self._free)), True
+        if len(rows) and len(z):
+            # Sums round alike in this order, whichever other patients share the batches.
+            order = np.lexsort(evidence.residuals(tuple(z))[:, rows])
+            z, converged = fisher_scoring(
+                lambda z: evidence.residuals(tuple(z))[:, rows[order]], z, run
+            )
+        values = self._settings(z)._asdict()
+        values[_LINK + self.options.kalman_marker] = values.pop("marker_link")
+        return values | {
+            "patients": float(len(np.unique(evidence.patient[rows]))),
+            "has_marker": evidence.marked[rows].any(),
+            "converged": converged,
+        }
+
+
+def _marker(learned: Learned) -> str:
+    """A link means nothing without its marker, so the marker is part of the link's name."""
+    return next(name.removeprefix(_LINK) for name in learned if name.startswith(_LINK))
+
+
+def _places(lesson: Lesson) -> Bool[np.ndarray, "sample lane"]:
+    """Each level counts once: as a target or, on a course's first occasion, as a fitted level."""
+    levels = lesson.case.levels
+    opening = np.asarray(levels.used) & (np.asarray(levels.occasions_ago)[0] == 0)
+    return np.concatenate([opening, ~np.isnan(lesson.observed)]) & lesson.active
+
+
+def _owners(lesson: Lesson) -> tuple[np.ndarray, ...]:
+    (marker,) = lesson.case.targets.covariates.values()
+    return lesson.patient, np.asarray(lesson.case.fold), (np.asarray(marker) > 0).any(axis=0)
+
+
+def _residuals(method: Kalman, lesson: Lesson, run: Runner) -> tuple[np.ndarray, np.ndarray]:
+    """The two rows of `Residuals` at every level, and then at every target."""
+    forecast = run(forecast_batch, method, lesson.model, lesson.case)
+    levels = np.stack([lesson.observed, *forecast.quantiles[0, [MEDIAN, UPPER]]])
+    with np.errstate(all="ignore"):
+        observed, median, upper = to_even_scale(jax.device_get(lesson.model), levels, np)
+        sd = (upper - median) / QUANTILE_SCORES[UPPER]
+        residual = np.concatenate([forecast.per_level["innovation"][0], (observed - median) / sd])
+        return residual, np.log(np.concatenate([forecast.per_level["innovation_sd"][0], sd]))
