@@ -50,7 +50,9 @@ def blocks(
     sizes = _graded_sizes(packer, sizing)[:, chosen]
     pattern = sum(cases.has(scheme)[chosen] << bit for bit, scheme in enumerate(schemes))
     history = packer.steps_before(np.minimum(packer.oldest + 1, cases.cut))[chosen]
-    order = np.lexsort((history, pattern, *sizes))
+    # Every sample waits for the lane that is slowest to reach it, so long records keep apart.
+    count = np.maximum(cases.cut - packer.oldest, 2)[chosen]
+    order = np.lexsort((history, count, pattern, *sizes))
     bounds = np.flatnonzero(np.logical_or.reduce([starts(size) for size in sizes[:, order]]))
     for group in np.split(order, bounds[1:]):
         steps, levels, targets, periods = sizes[:, group[0]].tolist()
