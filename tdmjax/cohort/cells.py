@@ -1,6 +1,7 @@
 """Cells as text and as numbers. Text is worked on once for each distinct value."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 # 1,250 and 1.250 are each a thousand times larger in some countries than in others.
-THOUSANDS = r"[1-9]\d{{0,2}}[{marks}]\d{{3}}"
+_THOUSANDS = r"[1-9]\d{{0,2}}[{marks}]\d{{3}}"
 
 
 @dataclass(frozen=True)
@@ -120,8 +121,15 @@ def written_numbers(texts: pa.Array, decimal: str | None) -> np.ndarray:
     return np.asarray(pc.if_else(readable, plain, None).cast(pa.float64()))
 
 
+def evident_marks(cells: Iterable[str]) -> set[str]:
+    """The decimal marks that these cells use beyond doubt."""
+    numbers = [x for cell in set(cells) if re.fullmatch(r"-?\d*[.,]\d+", x := cell.strip('"<> '))]
+    sure = "".join(x for x in numbers if not re.fullmatch(_THOUSANDS.format(marks=".,"), x))
+    return set(sure) & set(".,")
+
+
 def ambiguous(texts: pa.Array, decimal: str | None) -> np.ndarray:
     """Which texts may hold a thousands separator, given the decimal mark (None if unknown)."""
-    doubtful = THOUSANDS.format(marks=".,".replace(decimal or "", ""))
+    doubtful = _THOUSANDS.format(marks=".,".replace(decimal or "", ""))
     grouped = r"\d{1,3}(([.,]\d{3})+[.,]|([ '\x{a0}\x{202f}]\d{3})+[.,]?)\d*"
     return matches(texts, rf"^[+-]?({doubtful}|{grouped})$")

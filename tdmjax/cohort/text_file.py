@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 from charset_normalizer import from_bytes
 
-from tdmjax.cohort.cells import THOUSANDS
+from tdmjax.cohort.cells import evident_marks
 from tdmjax.cohort.mapping import TableMapping
 from tdmjax.cohort.source import CELLS, PLACE, HeaderScore, Source, find_header
 from tdmjax.errors import InputError
@@ -79,14 +79,10 @@ def _find_layout(head: str, rules: TableMapping, score: HeaderScore) -> tuple[st
 
 def _decimal_mark(data: str, separator: str) -> str | None:
     """The mark that the first rows use beyond doubt, or None."""
-    cells = set(re.findall(r"[^,\n\"]+|\"[^\"\n]*\"", data) if separator == "," else [])
-    cells = cells or set(re.split(rf"[\s{separator}]", data))
-    numbers = [x for cell in cells if re.fullmatch(r"-?\d*[.,]\d+", x := cell.strip('"<> '))]
-    sure = "".join(x for x in numbers if not re.fullmatch(THOUSANDS.format(marks=".,"), x))
-    point, comma = "." in sure, "," in sure
-    if point != comma:
-        return "." if point else ","
-    return "." if separator == "," or (separator != ";" and not comma) else None
+    marks = evident_marks(re.findall(rf'"[^"\n]*"|[^"\s{separator}]+', data))
+    if len(marks) == 1:
+        return marks.pop()
+    return "." if separator == "," or (separator != ";" and not marks) else None
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Sheets of a spreadsheet, read as the text that a CSV of them would hold."""
 
+import re
 from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook
 
+from tdmjax.cohort.cells import evident_marks
 from tdmjax.cohort.mapping import TableMapping
 from tdmjax.cohort.source import PLACE, TITLE_ROWS, HeaderScore, Source, find_header
 from tdmjax.errors import InputError
@@ -45,7 +47,9 @@ def open_workbook(
         }
         yield pa.table(columns | {PLACE: np.arange(len(rows)) + first_place + skipped + 1})
 
-    return Source(name, header, batches, is_typed_in=True)
+    marks = evident_marks(cell for row in rows for cell in row if isinstance(cell, str))
+    decimal = "." if "," not in marks else "," if len(marks) == 1 else None
+    return Source(name, header, batches, decimal, is_typed_in=True)
 
 
 def _workbook(path: Path) -> CalamineWorkbook:
@@ -82,4 +86,7 @@ def _text(cell: object) -> str:
     if isinstance(cell, timedelta):
         minutes, seconds = divmod(round(cell.total_seconds()), 60)
         return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-    return str(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+    if isinstance(cell, float):
+        # A true number is never in doubt, and a fourth decimal keeps it from looking like 1.250.
+        return re.sub(r"\.\d{3}$", r"\g<0>0", str(cell).removesuffix(".0"))
+    return str(cell)

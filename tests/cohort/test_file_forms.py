@@ -141,6 +141,14 @@ def test_a_possible_thousands_separator_is_never_guessed(refusal, text):
     assert "is ambiguous. Remove the thousands separator" in refusal(text)
 
 
+def test_text_in_a_workbook_can_be_ambiguous_but_its_numbers_cannot(refusal, tmp_path):
+    table = pd.DataFrame({"ID": 1, "TIME": ["0,5", 1.125], "AMT": ["1.500", 1], "DV": None})
+    table.to_excel(tmp_path / "book.xlsx", index=False)
+    assert 'has 1 problem\n  row 2, ID 1, AMT: "1.500" is ambiguous' in refusal(
+        tmp_path / "book.xlsx"
+    )
+
+
 def test_a_declared_decimal_mark_settles_the_doubt(events):
     assert events("ID;TIME;AMT;DV\n1;0;1,250;\n", decimal=",")["amt"].tolist() == [1.25]
 
