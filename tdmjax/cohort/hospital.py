@@ -19,7 +19,7 @@ from tdmjax.cohort.layout import Layout
 from tdmjax.cohort.mapping import Mapping
 from tdmjax.cohort.records import DOSE, LEVEL, OTHER
 from tdmjax.cohort.runs import any_by, latest, run_starts
-from tdmjax.cohort.shards import stack
+from tdmjax.cohort.shards import stack_covariates
 from tdmjax.cohort.sheet import Sheet, whole_sheet
 from tdmjax.cohort.side_table import SideTable, side_table
 from tdmjax.cohort.source import PLACE
@@ -86,7 +86,7 @@ def _ticks_per_hour(pieces: list[Piece], account: Account) -> int:
 def _merged(pieces: list[Piece], account: Account) -> Draft:
     """All records of the IDs that have a dose or a level, in order of ID and time."""
     records = pd.concat([piece.records for piece in pieces], ignore_index=True)
-    covariates = stack([piece.covariates for piece in pieces])
+    covariates = stack_covariates([piece.covariates for piece in pieces])
     ids, evid = as_labels(pa.array(records["ID"])), records["EVID"].to_numpy()
     treated = any_by(ids.codes, evid != OTHER, len(ids.texts))
     if not np.any(evid == DOSE):

@@ -94,26 +94,18 @@ def _part(cohort: Cohort, courses: slice | np.ndarray, records: slice | np.ndarr
 
 
 def join_shards(shards: list[Cohort]) -> Cohort:
-    """One cohort of all the shards, in order. Their records are moved, not copied."""
+    """One cohort of all the shards, in order."""
     if len(shards) == 1:
         return shards[0]
     offsets = np.cumsum([0, *(len(shard.courses) for shard in shards[:-1])], dtype=np.int32)
-    for shard, offset in zip(shards, offsets, strict=True):
-        shard.events["course"] += offset
-    return Cohort(
-        pd.concat([shard.courses for shard in shards], ignore_index=True),
-        stack([shard.events for shard in shards]),
-        stack([shard.covariates for shard in shards]),
-    )
+    events = pd.concat([shard.events for shard in shards], ignore_index=True)
+    events["course"] += np.repeat(offsets, [len(shard.events) for shard in shards])
+    courses = pd.concat([shard.courses for shard in shards], ignore_index=True)
+    return Cohort(courses, events, stack_covariates([shard.covariates for shard in shards]))
 
 
-def stack(frames: list[pd.DataFrame]) -> pd.DataFrame:
-    """One below the other. Each column is taken out of `frames`, so memory never doubles."""
-    columns = {}
-    for name in dict.fromkeys(name for frame in frames for name in frame):
-        parts = [x.pop(name) if name in x else pd.Series(np.nan, x.index) for x in frames]
-        column = pd.concat(parts, ignore_index=True)
-        # Categories that differ between the frames come out of concat as plain text.
-        is_text = column.dtype.kind == "O" and column.dtype != "category"
-        columns[name] = column.astype("str").astype("category") if is_text else column
-    return pd.DataFrame(columns, index=pd.RangeIndex(sum(map(len, frames))), copy=False)
+def stack_covariates(frames: list[pd.DataFrame]) -> pd.DataFrame:
+    """One below the other. Text stays categorical even where their categories differ."""
+    stacked = pd.concat(frames, ignore_index=True)
+    mixed = [x for x, kind in stacked.dtypes.items() if kind.kind == "O" and kind != "category"]
+    return stacked.astype(dict.fromkeys(mixed, "str")).astype(dict.fromkeys(mixed, "category"))

@@ -51,6 +51,7 @@ def test_shards_hold_whole_courses_and_change_nothing(tmp_path, assert_same, for
     assert len(shards) > 5
     assert sum(len(shard.courses) for shard in shards) == 58
     assert_same(join_shards(shards), whole)
+    assert sum(shard.events.size for shard in shards) == whole.events.size
     assert account.summary() == expected.summary()
     assert account.set_aside == {"29"}
 
