@@ -33,9 +33,10 @@ class Sizing:
 
 
 # A CPU wants a batch that stays in its cache, and never reads the unused steps. A GPU wants
-# enough cases to fill it, and has to be sent the unused steps too.
+# enough cases to fill it, and has to be sent the unused steps too. Rows of exactly 512 numbers
+# would all fall in the same few sets of a CPU's cache.
 SIZINGS = {
-    "cpu": Sizing((512,), steps=256, step_growth=8, shard_rows=500_000),
+    "cpu": Sizing((520,), steps=256, step_growth=8, shard_rows=500_000),
     "gpu": Sizing((2048, 16_384, 65_536), steps=64, step_growth=2, shard_rows=2_000_000),
 }
 

@@ -1,5 +1,6 @@
 """Compiling and calling numerical code: the one place that knows of precision and devices."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -11,7 +12,11 @@ from tdmjax.methods.base import Forecast, Method, forecast_batch
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 
-_COMPILER_OPTIONS = {"cpu": {"xla_cpu_prefer_vector_width": 512}}
+# The pass that is switched off would remove the barriers of `small_algebra.stored`.
+_COMPILER_OPTIONS = {
+    "cpu": {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander"}
+}
+_TRACES = Counter[str]()
 
 
 def find_devices(kind: str) -> list[Any]:
@@ -28,6 +33,11 @@ def find_devices(kind: str) -> list[Any]:
 @cache
 def compiled(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
     return jax.jit(function, compiler_options=_COMPILER_OPTIONS.get(platform))
+
+
+def compilations() -> int:
+    """How many times a method has been traced over a batch."""
+    return _TRACES["forecast"]
 
 
 def place(arrays: Any, device: Any) -> Any:

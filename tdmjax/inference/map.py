@@ -6,7 +6,7 @@ the slowest case at every coefficient. The tasks form *chains*, in which each co
 from its neighbour's solution:
 
 - Chain 0 starts at zero and runs from the largest coefficient to the smallest.
-- Where `search.may_fold` says so, further chains start far out and run the other way, or down
+- Where `search.may_have_rival` says so, further chains start far out and run the other way, or down
   from the conventional coefficient. Each ends when it meets the best minimum known.
 """
 
@@ -30,7 +30,7 @@ from tdmjax.inference.optimizers import Stepper, stepper
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import typical_eta
-from tdmjax.pk.small_algebra import dot, solve, total
+from tdmjax.pk.small_algebra import dot, solve, stored, total
 from tdmjax.status import Status
 
 # A fit has converged when Newton's step would move the etas by less than this. The step is then
@@ -101,11 +101,11 @@ def fit_map(
     coefs = jnp.broadcast_to(coefs, (len(flat_coefs), *zero.shape[1:]))
     steps = stepper(optimizer, model, case)
     n_levels = total(case.levels.used.astype(jnp.int32))
-    chains = jnp.where(search.may_fold(scouted, case.levels.used), _all_chains(model, coefs), 1)
+    bend = search.bending(scouted, case.levels.used)
     state = lax.while_loop(
         lambda state: jnp.sum(state.task.chain < state.chains) > case.spare,
-        lambda state: _iterate(model, case, coefs, steps, state),
-        _first_state(case, zero, coefs, steps, jnp.where(n_levels > 0, chains, 0)),
+        lambda state: _iterate(model, case, coefs, steps, bend, state),
+        _first_state(case, zero, coefs, steps, jnp.minimum(n_levels, 1)),
     )
     objective, z = jnp.where(n_levels > 0, state.best[:, 0], 0.0), state.best[:, 1:]
     status = jnp.select(
@@ -134,7 +134,7 @@ def _first_state(case: Case, zero: Array, coefs: Array, steps: Stepper, chains: 
 
 
 def _iterate(
-    model: NumericModel, case: Case, coefs: Array, steps: Stepper, state: _State
+    model: NumericModel, case: Case, coefs: Array, steps: Stepper, bend: Array, state: _State
 ) -> _State:
     z, task = state.z, state.task
     predictions, slopes = sensitivities(model, case, z)
@@ -143,7 +143,9 @@ def _iterate(
 
     here = with_prior(data, z, _at(coefs, task.coef))
     step, convex = solve(here.hessian, -here.gradient)
-    found = jnp.concatenate([(here.value + dot(here.gradient, step) / 2)[None], z + step])
+    found = stored(
+        jnp.concatenate(stored([(here.value + dot(here.gradient, step) / 2)[None], z + step]))
+    )
     known = _at(state.best, task.coef)
     running = task.chain < state.chains
     converged = running & _within(model, step, TOLERANCE)
@@ -151,9 +153,10 @@ def _iterate(
 
     met = _within(model, found[1:] - known[1:], _SAME_MINIMUM) & (known[0] < jnp.inf)
     failed = task.iteration >= steps.patience
-    doubtful = running & (failed | (converged & ~convex))
+    rivalled = ~convex | search.may_have_rival(model, case, z, predictions, bend)
+    doubtful = running & (failed | (converged & rivalled))
     following = _next_task(model, coefs, task, converged | failed, met & (task.chain > 0))
-    following = jax.tree.map(lambda new, old: jnp.where(running, new, old), following, task)
+    following = stored(jax.tree.map(lambda new, old: jnp.where(running, new, old), following, task))
 
     z, optimizer = _move(model, coefs, steps, state, data, following, known[1:])
     chains = jnp.where(doubtful, _all_chains(model, coefs), state.chains)
@@ -168,12 +171,13 @@ def _learn_bends(memory: _Memory, z: Array, slopes: Array, forget: Array) -> _Me
     """
     moved = z - memory.z
     surprise = slopes - memory.slopes - dot(memory.bends.swapaxes(0, 1), moved[:, None, None])
+    surprise = stored(surprise)
     by_eta = surprise.swapaxes(0, 1)
     overlap = dot(by_eta, moved[:, None])
     sound = overlap**2 > 1e-3 * dot(by_eta, by_eta) * dot(moved, moved) + 1e-30
-    change = surprise[:, :, None] * surprise[:, None] * (1 / overlap)[:, None, None]
-    bends = memory.bends + jnp.where(sound[:, None, None], change, 0.0)
-    return _Memory(z, slopes, jnp.where(forget, 0.0, bends))
+    scale = stored(jnp.where(sound, 1 / overlap, 0.0))[:, None, None]
+    bends = memory.bends + scale * surprise[:, :, None] * surprise[:, None]
+    return _Memory(z, slopes, stored(jnp.where(forget | jnp.isnan(bends), 0.0, bends)))
 
 
 def _next_task(model: NumericModel, coefs: Array, task: _Task, done: Array, met: Array) -> _Task:
@@ -216,18 +220,20 @@ def _move(
 
 
 def _within(model: NumericModel, step: Array, tolerance: float) -> Bool[Array, ""]:
-    in_eta = model.eta(step)
-    return dot(in_eta, in_eta) < tolerance**2
+    in_eta = stored(model.eta(step))
+    return stored(dot(in_eta, in_eta) < tolerance**2)
+
+
+def _places(table: Array, row: Array) -> Array:
+    """Where each case's own row lies in the flattened table, which XLA then need not transpose."""
+    size = table[0].size
+    return row * size + jnp.arange(size, dtype=jnp.int32).reshape(table.shape[1:])
 
 
 def _at(table: Array, row: Array) -> Array:
-    """Each case's own row of `table`."""
-    index = jnp.expand_dims(row, range(table.ndim - row.ndim))
-    return jnp.take_along_axis(table, index, 0, mode="promise_in_bounds")[0]
+    return stored(table.ravel().at[_places(table, row)].get(mode="promise_in_bounds"))
 
 
 def _put(table: Array, row: Array, entry: Array) -> Array:
-    """`table` with each case's own row replaced."""
-    if row.ndim:
-        return jax.vmap(_put, -1, -1)(table, row, entry)
-    return table.at[row].set(entry, mode="promise_in_bounds")
+    places = table.ravel().at[_places(table, row)]
+    return places.set(entry, mode="promise_in_bounds", unique_indices=True).reshape(table.shape)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from tdmjax.pk.small_algebra import dot, solve
+from tdmjax.pk.small_algebra import dot, solve, stored
 
 
 class NewtonState(NamedTuple):
@@ -40,8 +40,9 @@ def damped_newton(radius: float = 2.0) -> optax.GradientTransformationExtraArgs:
     ) -> tuple[Array, NewtonState]:
         newton = -solve(hessian, updates)[0]
         length = jnp.sqrt(dot(newton, newton))
-        accepted = (value < state.ceiling) & (length < jnp.inf)
+        accepted = stored((value < state.ceiling) & (length < jnp.inf))
         step = jnp.where(accepted, newton * jnp.minimum(1.0, state.radius / length), state.step / 4)
+        step = stored(step)
         base = jnp.where(accepted, params, state.base)
         before = jnp.where(state.value < jnp.inf, state.value, value + 1)
         taken = jnp.sqrt(dot(step, step))

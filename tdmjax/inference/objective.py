@@ -14,7 +14,7 @@ from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.residual_error import deviance, has_likelihood, on_error_scale, variance
 from tdmjax.pk.simulate import predict_levels
-from tdmjax.pk.small_algebra import dot, factorize, identity, total
+from tdmjax.pk.small_algebra import dot, factorize, identity, stored, total
 
 # Keeps logarithms and their derivatives finite where all the drug has gone.
 LOWEST_CONCENTRATION = 1e-30
@@ -66,7 +66,7 @@ def sensitivities(
 
     predictions, slopes = jax.vmap(along, in_axes=1, out_axes=(None, 1))(model.cholesky)
     inverse = 1 / (predictions + LOWEST_CONCENTRATION)
-    return predictions, jnp.where(case.levels.used[:, None], slopes * inverse[:, None], 0.0)
+    return predictions, stored(jnp.where(case.levels.used[:, None], slopes * inverse[:, None], 0.0))
 
 
 def data_term(
@@ -82,9 +82,10 @@ def data_term(
         return jax.jvp(lambda f: level_deviances(model, case, f), (predictions,), (predictions,))
 
     (values, first), (_, second) = jax.jvp(with_first, (predictions,), (predictions,))
+    values, first, second = stored((values, first, second))
     outer = slopes[:, :, None] * slopes[:, None]
-    hessian = total(second[:, None, None] * outer + first[:, None, None] * bends)
-    return Quadratic(total(values), dot(first[:, None], slopes), hessian)
+    hessian = total(stored(second[:, None, None] * outer + first[:, None, None] * bends))
+    return stored(Quadratic(total(values), dot(first[:, None], slopes), hessian))
 
 
 def with_prior(data: Quadratic, z: Float[Array, " eta"], flat_coef: Array) -> Quadratic:

@@ -13,9 +13,13 @@ from tdmjax.inference.objective import LOWEST_CONCENTRATION
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import predict_levels
-from tdmjax.pk.small_algebra import dot
+from tdmjax.pk.small_algebra import dot, stored, total
 
 SCOUT_DISTANCE = 2.5
+# Set below the least values at which descent missed the best minimum in simulated cohorts.
+_ENOUGH_BENDING = 0.9
+_FAR_FROM_PRIOR = 1.4
+_FAR_FROM_LEVEL = 2.5
 
 
 def n_starts(model: NumericModel) -> int:
@@ -40,12 +44,29 @@ def scout(
     return lax.map(predict, jnp.arange(-1, n_starts(model)))
 
 
-def may_fold(scouted: Float[Array, "point level"], used: Bool[Array, " level"]) -> Bool[Array, ""]:
-    """Whether the slope of any level's ln f turns much from one side of zero to the other."""
-    logs = jnp.log(scouted + LOWEST_CONCENTRATION)
-    above, below = logs[1::2] - logs[0], logs[0] - logs[2::2]
-    return jnp.any(used & _turned(above, below), axis=0)
+def bending(scouted: Float[Array, "point level"], used: Bool[Array, " level"]) -> Float[Array, ""]:
+    """The largest turn in the slope of a level's ln f from one side of zero to the other.
+
+    It is the distance between the two directions: 0 for a plane, and 2 for a complete fold.
+    """
+    logs = stored(jnp.log(scouted + LOWEST_CONCENTRATION))
+    above, below = stored((logs[1::2] - logs[0], logs[0] - logs[2::2]))
+    cosine = dot(above, below) / jnp.sqrt(dot(above, above) * dot(below, below) + 1e-300)
+    return jnp.sqrt(jnp.where(used, 2 - 2 * cosine, 0.0).max(axis=0).clip(0))
 
 
-def _turned(above: Array, below: Array) -> Array:
-    return dot(above, below) < 0.9 * jnp.sqrt(dot(above, above) * dot(below, below))
+def may_have_rival(
+    model: NumericModel, case: Case, z: Float[Array, " eta"], predictions: Array, bend: Array
+) -> Bool[Array, ""]:
+    """Whether the minimum at `z` leaves room for a better one.
+
+    A better one lies about as near to zero, so the map must bend enough within that distance. Or
+    the minimum is a poor one: far from the prior, or far from a level.
+    """
+    eta, level = stored(model.eta(z)), case.levels.value
+    misfit = (predictions > _FAR_FROM_LEVEL * level) | (level > _FAR_FROM_LEVEL * predictions)
+    return stored(
+        (bend * (jnp.sqrt(dot(z, z)) + 0.5) > _ENOUGH_BENDING)
+        | (dot(eta, eta) > _FAR_FROM_PRIOR**2)
+        | (total(jnp.where(case.levels.used & misfit, 1.0, 0.0)) > 0)
+    )

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from tdmjax.pk.small_algebra import reciprocal
+
 Parameters = Mapping[str, Array]
 _PERIPHERALS = (("Q", "V2"), ("Q3", "V3"))
 
@@ -37,16 +39,16 @@ class Disposition(NamedTuple):
 
 
 def disposition(parameters: Parameters) -> Disposition:
-    volume = parameters["V"]
+    per_volume = reciprocal(parameters["V"])
     transfers = [
-        (parameters[flow] / volume, parameters[flow] / parameters[size])
+        (parameters[flow] * per_volume, parameters[flow] * reciprocal(parameters[size]))
         for flow, size in _PERIPHERALS
         if flow in parameters
     ]
     if len(transfers) == 2:
         transfers[1] = (transfers[1][0], _apart_from(transfers[1][1], transfers[0][1]))
     solve = (_one_rate, _two_rates, _three_rates)[len(transfers)]
-    rates = solve(parameters["CL"] / volume, *transfers)
+    rates = solve(parameters["CL"] * per_volume, *transfers)
     return Disposition(rates, tuple(transfers), parameters.get("KA"))
 
 
@@ -62,7 +64,9 @@ def _one_rate(k10: Array) -> tuple[Array, ...]:
 def _two_rates(k10: Array, transfer: tuple[Array, Array]) -> tuple[Array, ...]:
     k12, k21 = transfer
     fast = (k10 + k12 + k21 + jnp.sqrt((k10 + k12 - k21) ** 2 + 4 * k12 * k21)) / 2
-    return fast, k10 * k21 / fast  # from the product of the roots, which does not cancel
+    return fast, k10 * k21 * reciprocal(
+        fast
+    )  # from the product of the roots, which does not cancel
 
 
 def _three_rates(
@@ -87,7 +91,7 @@ def to_modes(system: Disposition, amounts: Amounts) -> Modes:
     central, *peripherals = amounts.body
     pairs = list(zip(peripherals, system.transfers, strict=True))
     values = (
-        sum((amount * back * (1 / (back - rate)) for amount, (_, back) in pairs), central)
+        sum((amount * back * reciprocal(back - rate) for amount, (_, back) in pairs), central)
         for rate in system.rates
     )
     return Modes(tuple(values), amounts.depot)
@@ -97,8 +101,8 @@ def to_amounts(system: Disposition, modes: Modes) -> Amounts:
     """The inverse of `to_modes`, by the right eigenvectors (1, k1j / (kj1 - rate))."""
     shares = []
     for rate, value in zip(system.rates, modes.values, strict=True):
-        gaps = [(out, back, 1 / (back - rate)) for out, back in system.transfers]
-        central = value / (1 + sum(out * back * gap**2 for out, back, gap in gaps))
+        gaps = [(out, back, reciprocal(back - rate)) for out, back in system.transfers]
+        central = value * reciprocal(1.0 + sum(out * back * gap**2 for out, back, gap in gaps))
         shares.append([central, *(central * out * gap for out, _, gap in gaps)])
     return Amounts(
         tuple(sum(rest, first) for first, *rest in zip(*shares, strict=True)), modes.depot
@@ -149,7 +153,7 @@ def _approach(value: Array, inflow: ArrayLike, rate: Array, hours: Array) -> Arr
     remaining = jnp.exp(-rate * hours)
     if isinstance(inflow, int):  # a literal 0: XLA may not drop 0 / rate, which could be NaN
         return value * remaining
-    return value * remaining + inflow * (1 / rate) * (1 - remaining)
+    return value * remaining + inflow * reciprocal(rate) * (1 - remaining)
 
 
 def _convolution(rate: Array, absorption: Array, hours: Array) -> Array:

@@ -4,10 +4,33 @@
 two numbers. Written out like this, every operation runs along the trailing axis of cases.
 """
 
+from typing import TypeVar
+
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
+Arrays = TypeVar("Arrays")
 _UNROLLED = 8
+
+
+def stored(arrays: Arrays) -> Arrays:
+    """The same values, computed once and kept.
+
+    XLA would otherwise work them out afresh inside everything that uses them, in loops too
+    tangled to vectorise.
+    """
+    return lax.optimization_barrier(arrays)
+
+
+@jax.custom_jvp
+def reciprocal(value: Array) -> Array:
+    """1 / value, with a derivative that reuses the result where JAX's own would divide again."""
+    return 1 / value
+
+
+reciprocal.defjvps(lambda tangent, result, _: -tangent * result * result)
 
 
 def total(values: Float[Array, "n ..."]) -> Float[Array, "..."]:
@@ -33,12 +56,13 @@ def factorize(
 
     A negative pivot is made positive, which turns a Newton step on a ridge downhill.
     """
+    matrix = stored(matrix)
     columns, pivots, positive = [], [], jnp.bool_(True)
     while len(matrix):
         positive &= matrix[0, 0] > 0
         pivots.append(jnp.abs(matrix[0, 0]))
         columns.append(matrix[0, 1:] / pivots[-1])
-        matrix = matrix[1:, 1:] - columns[-1][:, None] * matrix[0, 1:]
+        matrix = stored(matrix[1:, 1:] - columns[-1][:, None] * matrix[0, 1:])
     return columns, pivots, positive
 
 
@@ -47,11 +71,11 @@ def solve(
 ) -> tuple[Float[Array, "n ..."], Bool[Array, "..."]]:
     """inv(matrix) @ vector through `factorize`, and whether the matrix was positive definite."""
     columns, pivots, positive = factorize(matrix)
-    scaled = []
+    scaled, vector = [], stored(vector)
     for column, pivot in zip(columns, pivots, strict=True):
         scaled.append(vector[0] / pivot)
-        vector = vector[1:] - column * vector[0]
+        vector = stored(vector[1:] - column * vector[0])
     solution: list[Array] = []
     for column, entry in zip(columns[::-1], scaled[::-1], strict=True):
         solution.insert(0, entry - sum(column[i] * known for i, known in enumerate(solution)))
-    return jnp.stack(solution), positive
+    return stored(jnp.stack(stored(solution))), positive

@@ -200,7 +200,9 @@ class DemoSettings(ReportOptions):
 
 
 class ScoreSettings(ReportOptions, EvaluationOptions):
-    pass
+    mapping: Path | dict[str, Any] | None = Field(
+        None, description="TOML file that names the table's columns, units and codes for missing."
+    )
 
 
 def settings_from(kind: type[S], given: Mapping[str, Any]) -> S:
