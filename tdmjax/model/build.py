@@ -8,6 +8,7 @@ from tdmjax.model.partial_evaluation import split
 from tdmjax.model.population import PopulationModel, ResidualError
 from tdmjax.model.schema import CovariateTable, ErrorTable, ModelFile, read_tables
 from tdmjax.model.scope import Scope, declared_factor
+from tdmjax.model.support import as_random_effects, support_problems
 from tdmjax.model.variances import covariance_matrix, eta_names
 
 MAX_CHARACTERS = 50_000
@@ -18,6 +19,9 @@ def parse_model(text: str, source: str = "the model") -> PopulationModel:
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{source} is over {MAX_CHARACTERS:,} characters. Is it a model file?")
     file = read_tables(text, source)
+    if problems := list(support_problems(file)):
+        raise InputError.listing(source, problems)
+    file, support = as_random_effects(file)
     etas = eta_names(file.variances, file.occasion_variances)
     scope, formula_problems = _translate(file, etas)
     problems = [*table_problems(file), *formula_problems]
@@ -31,8 +35,9 @@ def parse_model(text: str, source: str = "the model") -> PopulationModel:
         text=text,
         structure=structure,
         etas=etas,
-        omega=covariance_matrix(file.variances, etas),
+        omega=support.covariance() if support else covariance_matrix(file.variances, etas),
         occasion_omega=covariance_matrix(file.occasion_variances, etas),
+        support=support,
         error=_residual_error(file.error),
         covariates=term_program.inputs("covariate"),
         ranges=_ranges(file.covariates),

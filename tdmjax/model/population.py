@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -67,6 +67,16 @@ class ResidualError:
     form: Literal["summed-variances", "summed-sds", "log"]
 
 
+class Support(NamedTuple):
+    """A discrete prior: `eta` [eta, point], whose mean is 0, and each point's `probability`."""
+
+    eta: np.ndarray
+    probability: np.ndarray
+
+    def covariance(self) -> np.ndarray:
+        return (self.probability * self.eta) @ self.eta.T
+
+
 @dataclass(frozen=True, eq=False)
 class PopulationModel:
     """A model file, checked and ready to evaluate.
@@ -76,6 +86,7 @@ class PopulationModel:
     text : the file as written.
     etas : the names of the random effects, including those of variance 0.
     omega, occasion_omega : their covariance between patients and between occasions, [eta, eta].
+    support : the prior, if it is discrete. `omega` is then its covariance.
     covariates : the upper-case cohort columns that the formulas need.
     ranges : the model's population, as the lowest and highest covariate in its default unit.
     term_program : from covariates to terms, the largest sub-expressions that no eta touches.
@@ -92,6 +103,7 @@ class PopulationModel:
     etas: tuple[str, ...]
     omega: np.ndarray
     occasion_omega: np.ndarray
+    support: Support | None = field(repr=False)
     error: ResidualError
     covariates: tuple[str, ...]
     ranges: Mapping[str, tuple[float, float]]

@@ -12,6 +12,7 @@ MAX_LINES = 200
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Spread = Annotated[Finite, Field(ge=0)]
+Positive = Annotated[Finite, Field(gt=0)]
 
 
 class _Table(BaseModel):
@@ -41,6 +42,7 @@ class ModelFile(_Table):
     parameters: Annotated[dict[str, Any], Field(max_length=MAX_LINES)]
     variances: dict[str, Finite]
     occasion_variances: dict[str, Finite] = {}
+    support: dict[str, list[Positive]] | None = None
     error: ErrorTable
 
 
@@ -54,6 +56,8 @@ def read_tables(text: str, source: str) -> ModelFile:
     except (ValueError, RecursionError) as error:
         remedy = 'Put formulas, text and pairs such as "CL,V" in straight quotes, each key once.'
         raise InputError.listing(source, [f"it is not valid TOML: {error}. {remedy}"]) from None
+    if "support" in tables:
+        tables.setdefault("variances", {})
     try:
         return ModelFile.model_validate(tables)
     except ValidationError as error:
