@@ -66,7 +66,7 @@ class Result(NamedTuple):
 def prepare(event_table: pd.DataFrame) -> Cases:
     """A case for each occasion that has another after it. The previous covariate value holds."""
     events = event_table[["ID", "TIME", "EVID", "AMT", "RATE", "DV", "WT", "AGE", "SCR"]]
-    events = events.reset_index(drop=True)
+    events = events.assign(FEMALE=(event_table["SEX"] == "F").astype(int)).reset_index(drop=True)
     segments, segment = _segments(events)
     table = _level_table(events)
     row = table["row"].to_numpy()

@@ -53,6 +53,7 @@ def run(
     coefs: Sequence[float],
     schemes: Sequence[str],
     rscript: str | os.PathLike[str] | None = None,
+    model: str = "le2014",
 ) -> Result:
     """Every fit in one R process. Each case under each scheme is one of nlmixr2's subjects."""
     if (program := find_rscript(rscript)) is None:
@@ -61,7 +62,7 @@ def run(
     with TemporaryDirectory() as name:
         folder = Path(name)
         _all_subjects(cases, chosen).to_csv(folder / "subjects.csv", index=False)
-        cpu, wall = _timed(program, folder, coefs)
+        cpu, wall = _timed(program, folder, model, coefs)
         fits, forecasts = (pd.read_csv(folder / f"{table}.csv") for table in ("fits", "forecasts"))
         seconds, version = (folder / "run.txt").read_text().split()
     parts = []
@@ -110,10 +111,10 @@ def _subjects(
     )
 
 
-def _timed(rscript: Path, folder: Path, coefs: Sequence[float]) -> tuple[float, float]:
+def _timed(rscript: Path, folder: Path, model: str, coefs: Sequence[float]) -> tuple[float, float]:
     """The CPU and wall seconds of the R script."""
     before, start = os.times(), time.perf_counter()
-    finished = _r(rscript, str(_SCRIPT), str(folder), *map(str, coefs))
+    finished = _r(rscript, str(_SCRIPT), str(folder), model, *map(str, coefs))
     after, wall = os.times(), time.perf_counter() - start
     if finished.returncode:
         raise RuntimeError(f"nlmixr2 failed:\n{finished.stderr}")

@@ -1,6 +1,6 @@
-# MAP fits and forecasts of the Le 2014 model by nlmixr2est, at the fastest settings found.
+# MAP fits and forecasts of a vancomycin model by nlmixr2est, at the fastest settings found.
 #
-#     Rscript nlmixr2_fit.R FOLDER COEFFICIENT...
+#     Rscript nlmixr2_fit.R FOLDER MODEL COEFFICIENT...
 #
 # Reads FOLDER/subjects.csv, which nlmixr2.py makes, and writes fits.csv, forecasts.csv and run.txt.
 
@@ -25,6 +25,30 @@ le2014 <- function() {
   })
 }
 
+thomson2009 <- function() {
+  ini({
+    typical_cl <- 2.99
+    typical_v <- 0.675
+    typical_q <- 2.28
+    typical_vp <- 0.732
+    eta_CL ~ 0.0729
+    eta_V ~ 0.0225
+    eta_Q ~ 0.2401
+    eta_V2 ~ 1.69
+    additive_sd <- 1.6
+    proportional_sd <- 0.15
+  })
+  model({
+    renal <- (140 - AGE) * WT / (72 * SCR) * (1 - 0.15 * FEMALE)
+    cl <- typical_cl * (1 + 0.0154 * (renal - 66)) * exp(eta_CL)
+    v <- typical_v * WT * exp(eta_V)
+    q <- typical_q * exp(eta_Q)
+    vp <- typical_vp * WT * exp(eta_V2)
+    level <- linCmt()
+    level ~ add(additive_sd) + prop(proportional_sd) + combined2()
+  })
+}
+
 # nlmixr2 has no coefficient on the prior; dividing omega by it gives the same objective.
 flattened <- function(model, coef) {
   model <- rxode2::rxUiDecompress(model)
@@ -35,7 +59,7 @@ flattened <- function(model, coef) {
   model
 }
 
-COLUMNS <- c("ID", "TIME", "EVID", "AMT", "RATE", "DV", "WT", "AGE", "SCR")
+COLUMNS <- c("ID", "TIME", "EVID", "AMT", "RATE", "DV", "WT", "AGE", "SCR", "FEMALE")
 CONTROL <- posthocControl(
   interaction = TRUE, calcTables = FALSE, covMethod = "", print = 0,
   rxControl = rxode2::rxControl(covsInterpolation = "nocb")
@@ -45,7 +69,7 @@ estimate <- function(model, rows) {
   last_fitted <- ave(seq_len(nrow(rows)) * (rows$EVID == 0), rows$ID, FUN = max)
   history <- rows[seq_len(nrow(rows)) <= last_fitted, COLUMNS]
   eta <- nlmixr2(model, history, est = "posthoc", control = CONTROL)$eta
-  data.frame(ID = as.integer(as.character(eta$ID)), eta[c("eta_CL", "eta_V")])
+  data.frame(ID = as.integer(as.character(eta$ID)), eta[ETAS])
 }
 
 # The rows that are not doses, each with its predicted level.
@@ -61,7 +85,7 @@ predicted <- function(eta, rows) {
 objective <- function(eta, fitted, coef) {
   variance <- THETA[["additive_sd"]]^2 + (THETA[["proportional_sd"]] * fitted$forecast)^2
   data_term <- rowsum((fitted$DV - fitted$forecast)^2 / variance + log(variance), fitted$ID)
-  data_term[, 1] + coef * mahalanobis(eta[c("eta_CL", "eta_V")], c(0, 0), LE2014$omega)
+  data_term[, 1] + coef * mahalanobis(eta[ETAS], rep(0, length(ETAS)), POPULATION$omega)
 }
 
 fit_chunk <- function(rows, index) {
@@ -77,11 +101,12 @@ fit_chunk <- function(rows, index) {
 
 arguments <- commandArgs(trailingOnly = TRUE)
 in_folder <- function(name) file.path(arguments[1], name)
-COEFS <- as.numeric(arguments[-1])
-LE2014 <- nlmixr2(le2014)
-THETA <- LE2014$theta
-SIMULATOR <- rxode2::rxode2(paste(head(LE2014$lstChr, -1), collapse = "\n"))
-MODELS <- lapply(COEFS, flattened, model = LE2014)
+COEFS <- as.numeric(arguments[-(1:2)])
+POPULATION <- nlmixr2(get(arguments[2]))
+ETAS <- rownames(POPULATION$omega)
+THETA <- POPULATION$theta
+SIMULATOR <- rxode2::rxode2(paste(head(POPULATION$lstChr, -1), collapse = "\n"))
+MODELS <- lapply(COEFS, flattened, model = POPULATION)
 subjects <- read.csv(in_folder("subjects.csv"))
 chunks <- split(subjects, ceiling(subjects$ID / max(subjects$ID) * ceiling(max(subjects$ID) / CHUNK)))
 

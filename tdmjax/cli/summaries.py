@@ -9,7 +9,10 @@ from rich.console import Console
 from rich.table import Table
 
 _LISTED_PROBLEMS = 100
-_STATED = "history covariates covariate_timing objective occasion_hours half_life flat_coef bootstrap seed"
+_STATED = (
+    "history covariates covariate_timing objective occasion_hours half_life flat_coef "
+    "bootstrap seed"
+)
 
 
 def _console() -> Console:
@@ -137,7 +140,8 @@ def fit(result: Any) -> None:
     _opening(console, result.manifest)
     fits = ", ".join(f"{count:,} {status}" for status, count in counts["fits"].items())
     console.print(
-        f"Fits: {fits}. {counts['levels_fitted']:,} levels fitted, {counts['levels_not_fitted']:,} not."
+        f"Fits: {fits}. Levels: {counts['levels_fitted']:,} fitted, "
+        f"{counts['levels_not_fitted']:,} not."
     )
     _closing(console, result)
 

@@ -74,7 +74,7 @@ class Cases:
         return np.where(level > self.first, self.level_record(level - 1), self.course_record)
 
     def level_record(self, level: Index) -> Index:
-        """The record of each level. An index out of range gives some record rather than an error."""
+        """The record of each level. An index out of range gives some record, not an error."""
         return self._padded_records.take(level, mode="clip")
 
     @cached_property

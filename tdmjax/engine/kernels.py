@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 import jax
@@ -32,12 +32,17 @@ def find_devices(kind: str) -> list[Any]:
 
 @cache
 def compiled(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
-    return jax.jit(function, compiler_options=_COMPILER_OPTIONS.get(platform))
+    @wraps(function)
+    def counted(*arguments: Any) -> Any:
+        _TRACES[function.__name__] += 1
+        return function(*arguments)
+
+    return jax.jit(counted, compiler_options=_COMPILER_OPTIONS.get(platform))
 
 
 def compilations() -> int:
-    """How many times a method has been traced over a batch."""
-    return _TRACES["forecast"]
+    """How many times any kernel has been traced."""
+    return _TRACES.total()
 
 
 def place(arrays: Any, device: Any) -> Any:

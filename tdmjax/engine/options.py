@@ -1,4 +1,4 @@
-"""The settings that decide what a fit sees and where it runs. Each description is also help text."""
+"""The settings of what a fit sees and where it runs. Each description is also help text."""
 
 from typing import Literal, get_args
 

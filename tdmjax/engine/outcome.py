@@ -84,7 +84,7 @@ def _scatter(
 ) -> None:
     for name, values in new.items():
         if values is not None:
-            taken = np.asarray(values)[(..., *place)]
+            taken = np.asarray(values)[..., *place]  # type: ignore[arg-type]
             if name not in columns:
                 columns[name] = np.full((*taken.shape[:-1], size), np.nan)
             columns[name][..., where] = taken

@@ -1,7 +1,7 @@
 """Cases side by side in padded arrays, with the axis of cases last."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -114,16 +114,16 @@ class Packer:
     def _steps(self, lanes: Index, step: Index, shape: Shape) -> Steps:
         histories, last = self.histories, self.cases.last_record[lanes]
 
-        def take(values: np.ndarray, index: Index) -> np.ndarray:
+        def take(values: np.ndarray, index: Index) -> Any:
             padded = _aligned_zeros((shape.steps, shape.lanes), values.dtype)
             values.take(index, out=padded[: len(index)], mode="clip")
             return padded
 
-        def terms(record: Index) -> tuple[np.ndarray, ...]:
+        def terms(record: Index) -> tuple[Any, ...]:
             run = histories.terms.run[np.minimum(record, last)]
             return tuple(take(values, run) for values in histories.terms.values)
 
-        def period(table: Index | None, record: Index) -> np.ndarray | None:
+        def period(table: Index | None, record: Index) -> Any:
             if table is None:
                 return None
             return np.minimum(take(table, record), self._period[self.cases.end[lanes] - 1])
@@ -132,14 +132,14 @@ class Packer:
         fields = {name: take(values, step) for name, values in histories.fields.items()}
         if histories.model.structure.dose_parameters:
             dose = histories.dose[step]
-            fields |= {"dose_terms": terms(dose), "dose_period": period(histories.period, dose)}  # type: ignore[dict-item]
+            fields |= {"dose_terms": terms(dose), "dose_period": period(histories.period, dose)}
         covariates = {
             name: take(values, np.minimum(record, last))
             for name, values in self._covariates.items()
         }
         return Steps(
             terms(record), covariates, period=period(histories.step_period, record), **fields
-        )  # type: ignore[arg-type]
+        )
 
     def _samples(self, lanes: Index, stops: Index, level: Index, present: np.ndarray) -> Samples:
         cases, histories = self.cases, self.histories

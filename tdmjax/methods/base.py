@@ -43,7 +43,7 @@ class Needs(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """The names in a method's `per_fit`, `per_target` and `per_level`, which tables make room for."""
+    """The names in a method's `per_fit`, `per_target` and `per_level`."""
 
     per_fit: tuple[str, ...] = ()
     per_target: tuple[str, ...] = ()

@@ -28,9 +28,9 @@ def advance(amounts: Amounts, step: Steps, parameters: Parameters) -> Amounts:
     system = disposition(parameters)
     moving = jax.tree.map(lambda amount: jnp.where(step.extra, 0.0, amount), amounts)
     modes = _give_dose(system, to_modes(system, moving), step, parameters)
-    if step.steady is not None:
-        repeated = repeat_for_ever(system, modes, jnp.where(step.steady, step.span, 1.0))
-        modes = jax.tree.map(lambda a, b: jnp.where(step.steady, a, b), repeated, modes)
+    if (steady := step.steady) is not None:
+        repeated = repeat_for_ever(system, modes, jnp.where(steady, step.span, 1.0))
+        modes = jax.tree.map(lambda a, b: jnp.where(steady, a, b), repeated, modes)
     return jax.tree.map(
         lambda new, held: jnp.where(step.extra, new + held, new), to_amounts(system, modes), amounts
     )

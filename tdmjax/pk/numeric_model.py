@@ -1,6 +1,7 @@
 """A population model as compiled code sees it: numbers are leaves, the structure is static."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
@@ -52,9 +53,11 @@ def numeric_model(
     omega[: len(between), : len(between)] = between
     omega[len(between) :, len(between) :] = within
     error = model.error
-    numbers = (error.additive_sd, error.proportional_sd, error.log_sd, likelihood)
+    numbers = (_cholesky(omega), error.additive_sd, error.proportional_sd, error.log_sd, likelihood)
+    names = ("cholesky", "additive_sd", "proportional_sd", "log_sd", "likelihood")
+    leaves: dict[str, Any] = {n: np.asarray(x, float) for n, x in zip(names, numbers, strict=True)}
     return NumericModel(
-        *(np.asarray(value, np.float64) for value in (_cholesky(omega), *numbers)),  # type: ignore[arg-type]
+        **leaves,
         structure=model.structure,
         error_form=error.form,
         n_etas=len(between),

@@ -47,7 +47,7 @@ def fixed_methods(model: PopulationModel, settings: StudySettings) -> list[Metho
         methods.append(FirstOrder())
     coefs = [*set(settings.flat_coefs)] * ("flattened" in names) + [1.0] * ("conventional" in names)
     if coefs:
-        descending = np.array(sorted(coefs, reverse=True))
+        descending: Any = np.array(sorted(coefs, reverse=True))
         conventional = "conventional" in names
         methods.append(
             FlattenedMap(descending, conventional, settings.optimizer, settings.average_models)

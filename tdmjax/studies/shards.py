@@ -44,7 +44,8 @@ def run_shards(
     progress: Progress,
 ) -> Finished:
     """Shards are added up in their own order, so the number of workers changes nothing."""
-    parts, tally, counts = defaultdict(list), Tally(), Counter[str]()
+    parts: dict[str, list[Any]] = defaultdict(list)
+    tally, counts = Tally(), Counter[str]()
     progress("Forecasting", 0, survey.n_shards)
     for done, shard in enumerate(_in_order(job, survey, options, device, folder), 1):
         for name, files in shard.parts.items():

@@ -96,7 +96,7 @@ def _long(
     own: Callable[[Series], Mapping[str, np.ndarray]],
 ) -> pa.Table:
     """For each series in turn, the `shared` rows whose `case` it has, with its `own` columns."""
-    words = {
+    words: dict[str, list[str]] = {
         "model": list(dict.fromkeys(one.variant.model for one in series)),
         "method": list(dict.fromkeys(one.variant.method for one in series)),
         "levels": list(SCHEMES),
@@ -127,7 +127,7 @@ def _long(
 
 
 def to_parquet(table: pa.Table) -> pa.Buffer:
-    """The table as a Parquet file in memory, whose coded text any reader gets back as plain text."""
+    """The table as a Parquet file in memory. Readers get coded text back as plain text."""
     repetitive = [f.name for f in table.schema if not pa.types.is_floating(f.type)]
     sink = pa.BufferOutputStream()
     pq.write_table(
