@@ -36,7 +36,7 @@ reciprocal.defjvps(lambda tangent, result, _: -tangent * result * result)
 def total(values: Float[Array, "n ..."]) -> Float[Array, "..."]:
     """The sum over the leading axis. A short one is written out, so that XLA can fuse it."""
     if len(values) > _UNROLLED:
-        return values.sum(axis=0)
+        return values.sum(axis=0, dtype=values.dtype)
     return sum((values[i] for i in range(1, len(values))), values[0])
 
 
