@@ -2,12 +2,13 @@
 
 ln CL(t) = ln CL_model(t, eta) + d(t), where the *deviation* is
 
-    d(t) = prior_shift + marker_link ln(marker(t) / first marker) + x(t),
+    d(t) = prior_shift + link(marker(t) / first marker) + x(t),
     dx = (trend - mean_reversion x) dt + sqrt(process_variance) dW,
 
 with t in days since the first dose and x(0) = 0. A *leg* is the time from one sample to the next.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -15,12 +16,16 @@ from jaxtyping import Array
 
 from tdmjax.pk.case import Samples, Steps
 from tdmjax.pk.simulate import walk
+from tdmjax.pk.small_algebra import stored
 from tdmjax.pk.timeline import FOREVER
 
 # One normal variable stands for the wandering between a leg's ends, as if all of it were in step.
 # Drug averages over it, which leaves a share of that variance: 0.54 where the half-life is far
 # longer than the leg, and 0.64 where it is far shorter.
 _BRIDGE_SHARE = 0.6
+# A marker's small changes are mostly noise, and a large rise means injury, so one slope cannot
+# serve both. Creatinine at 1.5 times its first value is the usual definition of kidney injury.
+_STEP_BEGINS, _STEP_ENDS = math.log(1.2), math.log(1.5)
 _SLOWEST_REVERSION = 1e-6
 _INSTANT = 1e-12  # days
 
@@ -34,6 +39,7 @@ class Settings(NamedTuple):
     prior_shift, volume_shift : added to ln CL and to ln V.
     prior_scale, error_scale : multiply the SDs of the etas, and of the residual error.
     marker_link : the slope on ln marker, beyond any that the model's own formula has.
+    marker_step : what a clear rise of the marker adds to ln CL, beyond that slope.
     """
 
     process_variance: Array | float = 0.0
@@ -44,6 +50,7 @@ class Settings(NamedTuple):
     prior_scale: Array | float = 1.0
     error_scale: Array | float = 1.0
     marker_link: Array | float = 0.0
+    marker_step: Array | float = 0.0
 
 
 class Moment(NamedTuple):
@@ -77,8 +84,10 @@ def pass_time(day: Array, step: Steps) -> tuple[Array, Array]:
 
 def known_deviation(settings: Settings, at: Steps | Samples, first_marker: Array) -> Array:
     """The part of the deviation that is not random."""
-    change = jnp.log(_marker(at) / first_marker)
-    return settings.prior_shift + settings.marker_link * jnp.where(jnp.isnan(change), 0.0, change)
+    change = stored(jnp.log(stored(_marker(at) / first_marker)))
+    change = jnp.where(jnp.isnan(change), 0.0, change)
+    risen = jnp.clip((change - _STEP_BEGINS) * (1 / (_STEP_ENDS - _STEP_BEGINS)), 0.0, 1.0)
+    return settings.prior_shift + settings.marker_link * change + settings.marker_step * risen
 
 
 def _marker(at: Steps | Samples) -> Array:
@@ -94,10 +103,11 @@ def wander(settings: Settings, start: Array, shocks: Array, length: Array, days:
     the time elapsed alone, however many records there are.
     """
     rate = jnp.maximum(settings.mean_reversion, _SLOWEST_REVERSION)
-    days = jnp.clip(days, 0.0, length)
+    days = stored(jnp.clip(days, 0.0, length))
     kept, still_kept = jnp.exp(-rate * days), jnp.exp(-rate * (length - days))
     so_far, to_come, whole = (1 - share**2 for share in (kept, still_kept, kept * still_kept))
     unit = settings.process_variance / (2 * rate * jnp.maximum(whole, 1e-30))
     bridge = jnp.sqrt(jnp.maximum(_BRIDGE_SHARE * unit * so_far * to_come, 0.0))
     mean = kept * start + settings.trend * (1 - kept) / rate
-    return mean + jnp.sqrt(unit) * so_far * still_kept * shocks[0] + bridge * shocks[1]
+    ramp, bridge = stored((jnp.sqrt(unit) * so_far * still_kept, bridge))
+    return mean + ramp * shocks[0] + bridge * shocks[1]

@@ -30,7 +30,9 @@ def from_even_scale(model: NumericModel, value: Array) -> Array:
     return (grown - additive) / proportional
 
 
-def expected_reading(model: NumericModel, concentration: Array, error_scale: Array) -> Array:
+def expected_reading(
+    model: NumericModel, concentration: Array, error_scale: Array | float
+) -> Array:
     """The mean of g(measured level): g(C) + g''(C) v / 2, to second order in the error.
 
     Error that is symmetric in mg/L has a mean below 0 on a concave scale. Without that term the

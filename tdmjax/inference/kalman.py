@@ -24,7 +24,7 @@ from tdmjax.pk.dosing import advance
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.residual_error import has_likelihood
 from tdmjax.pk.simulate import empty_body, individual_parameters, walk_between
-from tdmjax.pk.small_algebra import dot, identity
+from tdmjax.pk.small_algebra import dot, identity, stored
 
 ROUNDS = 3
 OUTLIER = 5.0
@@ -110,7 +110,7 @@ def unpack_state(
 def _split(model: NumericModel, state: Array) -> tuple[Array, Array, Amounts]:
     n_etas, layout = len(model.cholesky), jax.tree.structure(empty_body(model, ()))
     amounts = jnp.maximum(jnp.exp(state[n_etas + 1 :]) - _TRACE, 0.0)
-    return state[:n_etas], state[n_etas], layout.unflatten(list(amounts))
+    return state[:n_etas], state[n_etas], jax.tree.unflatten(layout, list(amounts))
 
 
 def _logarithms(amounts: Amounts) -> list[Array]:
@@ -192,7 +192,7 @@ def _filter_leg(
         return point, _conclude(joint, readings)
 
     nothing = jnp.full_like(leg.level, jnp.nan)
-    skipped = start, Readings(*[nothing] * 5, used=jnp.zeros_like(nothing, bool))
+    skipped = start, Readings._make([*[nothing] * 5, jnp.zeros_like(nothing, bool)])
     rounds = jnp.where(jnp.isnan(leg.level), leg.sample.present, ROUNDS).max()
     _, result = lax.fori_loop(0, rounds, one_round, (inputs.mean, skipped))
     return _select(leg.sample.present, result, skipped)
@@ -209,14 +209,14 @@ def _linearise(function: Any, point: Array) -> tuple[Array, Float[Array, "input 
     def along(direction: Array) -> tuple[Array, Array]:
         return jax.jvp(function, (point,), (jnp.broadcast_to(direction, point.shape),))
 
-    return jax.vmap(along, out_axes=(None, 0))(identity(point))
+    return stored(jax.vmap(along, out_axes=(None, 0))(identity(point)))
 
 
 def _propagate(
     inputs: Belief, point: Array, value: Array, slopes: Float[Array, "input output"]
 ) -> tuple[Belief, Float[Array, "input output"]]:
     """The outputs of the linear function through `point`, and their covariance with the inputs."""
-    cross = dot(inputs.covariance[:, :, None], slopes[:, None])
+    cross = stored(dot(inputs.covariance[:, :, None], slopes[:, None]))
     mean = value + dot(slopes, (inputs.mean - point)[:, None])
     return Belief(mean, dot(slopes[:, :, None], cross[:, None])), cross
 

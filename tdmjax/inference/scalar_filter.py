@@ -71,7 +71,7 @@ def scalar_filter(
         belief = belief.predict(step)
         for reading in zip(*(np.ravel(column[occasion]) for column in columns), strict=True):
             belief = belief.update(*reading)
-        path[:, occasion] = belief
+        path[:, occasion] = np.array(belief)
     return LogClearance(*path)
 
 
@@ -82,7 +82,9 @@ def _floats(values: ArrayLike) -> np.ndarray:
 def _variances(values: ArrayLike) -> np.ndarray:
     variances = _floats(values)
     if not (np.isfinite(variances) & (variances >= 0)).all():
-        raise InputError(f"variance: {values} is negative or not finite. Give the square of an SD.")
+        raise InputError(
+            f"variance: {variances} is negative or not finite. Give the square of an SD."
+        )
     return variances
 
 

@@ -29,9 +29,10 @@ def fisher_scoring(
     Observations that have no residual at the start are left out. `run` compiles and calls.
     """
     usable = np.isfinite(residuals(z)).all(axis=0)
-    state = run(_NEWTON.init, z)
+    state, step, earlier = run(_NEWTON.init, z), np.zeros_like(z), np.zeros_like(z)
     for _ in range(_MOST_ITERATIONS):
         value, gradient, hessian = _quadratic(lambda z: residuals(z)[:, usable], z)
+        hessian, earlier = _stiffened(hessian, step, gradient - earlier), gradient
         step, state = run(_newton_step, z, state, value, gradient, hessian)
         z = z + step
         if value == state.value and gradient @ np.linalg.solve(hessian, gradient) / 2 < _TOLERANCE:
@@ -41,6 +42,18 @@ def fisher_scoring(
 
 def _newton_step(z: Any, state: Any, value: Any, gradient: Any, hessian: Any) -> tuple[Any, Any]:
     return _NEWTON.update(gradient, state, z, value=value, hessian=hessian)
+
+
+def _stiffened(hessian: np.ndarray, step: np.ndarray, turn: np.ndarray) -> np.ndarray:
+    """`hessian` with at least the curvature that the gradient's `turn` showed along the last step.
+
+    Where the model is wrong, the expected curvature can be so low that the steps swing to and fro.
+    """
+    push = hessian @ step
+    expected, seen = step @ push, step @ turn
+    if not seen > expected > 0:
+        return hessian
+    return hessian + (seen - expected) / expected**2 * np.outer(push, push)
 
 
 def _quadratic(

@@ -44,6 +44,13 @@ class KalmanOptions(BaseModel):
         -10,
         10,
     )
+    kalman_marker_step: float | None = Field(
+        None,
+        ge=-5,
+        le=5,
+        description="What ln clearance gains besides, as the marker rises from 1.2 to 1.5 times "
+        "its first value. Default: fitted, or 0 if the link is given.",
+    )
     process_variances: tuple[Annotated[float, Field(ge=0, le=10)], ...] = Field(
         (),
         max_length=MOST_PROCESS_VARIANCES,

@@ -44,13 +44,14 @@ PRIORS = {
     "prior_scale": Prior(1.0, 0.25, positive=True),
     "error_scale": Prior(1.0, 0.25, positive=True),
     "marker_link": Prior(0.0, 0.3),
+    "marker_step": Prior(0.0, 0.2),
 }
 FEW_PATIENTS = 30
 _LINK = "marker_link:"
 
 
 class _Evidence(NamedTuple):
-    """Whose each training level is, and its residuals as a function of the standardised settings."""
+    """Whose each training level is, and its residuals as a function of standardised settings."""
 
     patient: np.ndarray
     fold: np.ndarray
@@ -110,7 +111,8 @@ class KalmanLearner:
     @property
     def _given(self) -> dict[str, float]:
         values = {name: getattr(self.options, f"kalman_{name}") for name in PRIORS}
-        return {name: value for name, value in values.items() if value is not None}
+        given = {name: value for name, value in values.items() if value is not None}
+        return {"marker_step": 0.0} | given if "marker_link" in given else given
 
     @property
     def _free(self) -> list[str]:
@@ -128,19 +130,12 @@ class KalmanLearner:
     def _evidence(self, lessons: Sequence[Lesson], n_fits: int, run: Runner) -> _Evidence:
         marker, places = self.options.kalman_marker, [_places(lesson) for lesson in lessons]
 
-        def gather(rows: int, columns: Callable[[Lesson], Any]) -> np.ndarray:
-            pairs = zip(lessons, places, strict=True)
-            parts = [
-                np.stack(np.broadcast_arrays(*columns(one), at)[:-1]).T[at.T] for one, at in pairs
-            ]
-            return np.concatenate([np.empty((0, rows)), *parts]).T
-
         @cache  # every fit starts from the same point
         def residuals(z: tuple[float, ...]) -> Residuals:
             method = Kalman(np.tile(np.array(self._settings(z))[:, None], n_fits), marker=marker)
-            return gather(2, lambda lesson: _residuals(method, lesson, run))
+            return _gather(2, places, [_residuals(method, lesson, run) for lesson in lessons])
 
-        patient, fold, marked = gather(3, _owners).astype(int)
+        patient, fold, marked = _gather(3, places, map(_owners, lessons)).astype(int)
         return _Evidence(patient, fold, marked, residuals)
 
     def _fit(self, evidence: _Evidence, included: np.ndarray, run: Runner) -> dict[str, Any]:
@@ -173,7 +168,19 @@ def _places(lesson: Lesson) -> Bool[np.ndarray, "sample lane"]:
     return np.concatenate([opening, ~np.isnan(lesson.observed)]) & lesson.active
 
 
-def _owners(lesson: Lesson) -> tuple[np.ndarray, ...]:
+def _gather(
+    n_columns: int, places: Sequence[np.ndarray], lessons: Iterable[Sequence[np.ndarray]]
+) -> Float[np.ndarray, "column level"]:
+    """Each lesson's columns at its places, end to end."""
+    parts = [
+        [np.broadcast_to(column, place.shape)[place] for column in columns]
+        for place, columns in zip(places, lessons, strict=True)
+    ]
+    return np.concatenate([np.empty((n_columns, 0)), *parts], axis=1)
+
+
+def _owners(lesson: Lesson) -> tuple[Any, ...]:
+    """Each lane's patient and fold, and whether it has the marker."""
     (marker,) = lesson.case.targets.covariates.values()
     return lesson.patient, np.asarray(lesson.case.fold), (np.asarray(marker) > 0).any(axis=0)
 
