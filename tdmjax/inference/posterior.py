@@ -41,12 +41,12 @@ class Location(NamedTuple):
     Attributes
     ----------
     height : the largest log weight seen, to take off before exponentiating.
-    waiting : whether the search gave up on this case, as `Case.spare` allows.
+    rounds_left : how many more times the frame may move; 0 once it has settled.
     """
 
     frame: Frame
     height: Float[Array, ""]
-    waiting: Bool[Array, ""]
+    rounds_left: Int[Array, ""]
 
 
 def posterior_nodes(
@@ -60,10 +60,10 @@ def posterior_nodes(
     """
     model, case = with_full_likelihood(model, case)
     if support is None:
-        frame = locate(model, case._replace(spare=jnp.zeros_like(case.spare))).frame
+        frame = locate(model, case, prior_location(model, case)).frame
         z, log_weight = _weighed_lattice(model, case, frame, count or 4 * pilot_size(model), MARGIN)
         return Nodes(model.eta(z), jax.nn.softmax(log_weight, axis=0))
-    eta, prior = (values.reshape(values.shape + (1,) * case.fold.ndim) for values in support)
+    eta, prior = (jnp.reshape(values, values.shape + (1,) * case.fold.ndim) for values in support)
     log_weight = jnp.log(prior) + _log_likelihood(model, case, predict_levels(model, case, eta))
     weight = jax.nn.softmax(log_weight, axis=0)
     return Nodes(jnp.broadcast_to(eta, (len(eta), *weight.shape)), weight)
@@ -94,25 +94,26 @@ def pilot_size(model: NumericModel) -> int:
     return 64 if dimensions <= 2 else 256 if dimensions <= 4 else 1024
 
 
-def locate(model: NumericModel, case: Case) -> Location:
-    """Move the frame from the prior to the posterior, in as many rounds as each case needs."""
-
-    def unsettled(state: tuple[Location, Array]) -> Array:
-        return (state[0].waiting.sum() > case.spare) & (state[1] < _MOST_ROUNDS)
-
-    def one_round(state: tuple[Location, Array]) -> tuple[Location, Array]:
-        old, rounds = state
-        z, log_weight = _weighed_lattice(model, case, old.frame, pilot_size(model), _PILOT_MARGIN)
-        height = log_weight.max(axis=0)
-        weight, tempered = _tempered(log_weight - height, old.waiting)
-        waiting = tempered & (rounds + 1 < _MOST_ROUNDS)
-        new = Location(_matched(old.frame.free, z, weight), height, waiting)
-        return jax.tree.map(lambda a, b: jnp.where(old.waiting, a, b), new, old), rounds + 1
-
+def prior_location(model: NumericModel, case: Case) -> Location:
     zero = typical_eta(model, case)
-    prior = Frame(zero, identity(zero) + zero, _free_axes(model, case))
-    start = Location(prior, zero[0], case.levels.used.any(axis=0))
-    return lax.while_loop(unsettled, one_round, (start, jnp.int32(0)))[0]
+    frame = Frame(zero, identity(zero) + zero, _free_axes(model, case))
+    rounds = jnp.where(case.levels.used.any(axis=0), _MOST_ROUNDS, 0).astype(jnp.int32)
+    return Location(frame, zero[0], rounds)
+
+
+def locate(model: NumericModel, case: Case, start: Location) -> Location:
+    """Move the frame to the posterior, in as many rounds as each case needs."""
+
+    def one_round(old: Location) -> Location:
+        z, log_weight = _weighed_lattice(model, case, old.frame, pilot_size(model), _PILOT_MARGIN)
+        height, moving = log_weight.max(axis=0), old.rounds_left > 0
+        weight, tempered = _tempered(log_weight - height, moving)
+        new = Location(
+            _matched(old.frame.free, z, weight), height, tempered * (old.rounds_left - 1)
+        )
+        return jax.tree.map(lambda a, b: jnp.where(moving, a, b), new, old)
+
+    return lax.while_loop(lambda location: location.rounds_left.any(), one_round, start)
 
 
 def _free_axes(model: NumericModel, case: Case) -> Bool[Array, " eta"]:

@@ -11,36 +11,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+from scipy.special import ndtr
 
+from tdmjax.inference.histogram import Histogram
 from tdmjax.inference.lattice import BLOCK, MOST_NODES, lattice_block
 from tdmjax.inference.objective import LOWEST_CONCENTRATION
-from tdmjax.inference.posterior import Location, locate, log_density, pilot_size
-from tdmjax.inference.quantiles import Atoms
+from tdmjax.inference.posterior import (
+    Location,
+    locate,
+    log_density,
+    pilot_size,
+    posterior_nodes,
+    prior_location,
+)
+from tdmjax.inference.quantiles import Atoms, binned_quantiles, weighted_quantiles
+from tdmjax.inference.regroup import while_due
+from tdmjax.model.population import Support
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.simulate import concentrations
-from tdmjax.pk.small_algebra import dot, total
+from tdmjax.pk.simulate import concentrations, predict_targets
+from tdmjax.pk.small_algebra import dot, stored, total
 
 TOLERANCE = 0.005
 """Nodes are doubled until the estimated relative error of the mean is below this."""
 
-_BINS = 32
-
 
 class Predictive(NamedTuple):
-    """Each target is refined for as long as it needs, whatever the later ones need.
+    """The true concentration at each target.
 
     Attributes
     ----------
     eta : the posterior mean.
     error : an estimate of the relative error of the mean concentration, usually too high.
-    unfinished : whether the integration gave up, as `Case.spare` allows.
     """
 
     atoms: Atoms
+    quantiles: Float[Array, "quantile target"]
     eta: Float[Array, " eta"]
     error: Float[Array, " target"]
-    unfinished: Bool[Array, ""]
 
 
 class _Sums(NamedTuple):
@@ -48,71 +56,87 @@ class _Sums(NamedTuple):
 
     Attributes
     ----------
-    moments : of w, of w f, and of w z for each eta.
-    histogram : of w, w f and w f^2 in each bin, for each target and case.
-    middle, spread : of ln f over the first block, which place the bins.
+    whole : of w, of w f, and of w z for each eta.
+    half, quarter : the same over the first half and quarter of the nodes.
     """
 
-    moments: Float[Array, "moment target"]
-    histogram: Float[Array, "cell 3"]
-    middle: Float[Array, " target"]
-    spread: Float[Array, " target"]
+    whole: Float[Array, "moment target"]
+    half: Float[Array, "moment target"]
+    quarter: Float[Array, "moment target"]
+    histogram: Histogram
 
 
 class _Progress(NamedTuple):
-    blocks: Int[Array, ""]
+    """Each target is refined for as long as it needs, so later ones cannot affect it."""
+
+    location: Location
     sums: _Sums
-    change: Float[Array, " target"]
+    blocks: Int[Array, " target"]
     error: Float[Array, " target"]
     running: Bool[Array, " target"]
 
 
-def predictive(model: NumericModel, case: Case) -> Predictive:
-    """Integrate over the posterior, for a model and a case from `with_full_likelihood`."""
-    location = locate(model, case)
+def discrete_predictive(
+    model: NumericModel, case: Case, support: Support, scores: np.ndarray
+) -> Predictive:
+    """Exact, with an atom for each point of the support, and quantiles at these normal scores."""
+    eta, weight = posterior_nodes(model, case, support)
+    level = predict_targets(model, case, eta).swapaxes(0, 1)
+    atoms = Atoms(weight[:, None], level, jnp.zeros_like(level))
+    quantiles = weighted_quantiles(level, atoms.weight, ndtr(scores))
+    return Predictive(atoms, quantiles, (weight * eta).sum(axis=1), jnp.zeros_like(level[0]))
 
-    def unfinished(progress: _Progress) -> Array:
-        waiting = location.waiting | progress.running.any(axis=0)
-        early = progress.blocks * BLOCK < _fewest_nodes(model)
-        return progress.running.any() & (early | (waiting.sum() > case.spare))
 
-    done = lax.while_loop(
-        unfinished, lambda now: _double(model, case, location, now), _no_progress(case, location)
+def continuous_predictive(model: NumericModel, case: Case, scores: np.ndarray) -> Predictive:
+    """By integration, for a model and a case from `with_full_likelihood`."""
+    done = while_due(
+        _least_refined, lambda *group: _double(model, *group), case, _no_progress(model, case)
     )
-    weight, _, *z = done.sums.moments[:, 0]
-    waiting = location.waiting | done.running.any(axis=0)
-    return Predictive(_atoms(done.sums), model.eta(jnp.stack(z) / weight), done.error, waiting)
+    atoms, totals = done.sums.histogram.atoms(), done.sums.whole[:, 0]
+    quantiles = binned_quantiles(atoms, scores, BLOCK * done.blocks)
+    return Predictive(atoms, quantiles, model.eta(totals[2:] / totals[0]), done.error)
+
+
+def _no_progress(model: NumericModel, case: Case) -> _Progress:
+    running = case.targets.present & case.levels.used.any(axis=0)
+    moments = jnp.zeros((2 + len(model.cholesky), *running.shape))
+    sums = _Sums(moments, moments, moments, Histogram.empty(running.shape))
+    blocks = jnp.zeros(running.shape, jnp.int32)
+    return _Progress(prior_location(model, case), sums, blocks, moments[0], running)
+
+
+def _least_refined(progress: _Progress) -> Bool[Array, ""]:
+    """Cases that go through the lattice together must have reached the same place in it."""
+    blocks = jnp.where(progress.running, progress.blocks, MOST_NODES)
+    return (progress.running & (blocks == blocks.min())).any(axis=0)
+
+
+def _double(model: NumericModel, case: Case, old: _Progress) -> _Progress:
+    """Twice the nodes. One small change may be luck, so the one before it counts as well."""
+    location = locate(model, case, old.location)
+
+    def add_block(block: Array, sums: _Sums) -> _Sums:
+        z, weight, level = _simulate(model, case, location, block)
+        sound = jnp.isfinite(level)
+        weight = jnp.where(old.running & sound, weight[:, None], 0.0)
+        return _add(sums, block, z, *stored((weight, jnp.where(sound, level, 1.0))))
+
+    start = old.blocks.max()
+    end = jnp.maximum(2 * start, _fewest_nodes(model) // BLOCK)
+    sums = lax.fori_loop(start, end, add_block, old.sums)
+    earlier = jnp.where(end > 2, _change(sums.quarter, sums.half), 0.0)
+    error = jnp.maximum(_change(sums.half, sums.whole), earlier / 4)
+    blocks, error = (
+        jnp.where(old.running, end, old.blocks),
+        jnp.where(old.running, error, old.error),
+    )
+    running = old.running & (error > TOLERANCE) & (end * BLOCK < MOST_NODES)
+    return _Progress(location, sums, blocks, error, running)
 
 
 def _fewest_nodes(model: NumericModel) -> int:
     """With more than two axes, smaller lattices can agree with each other and yet be wrong."""
     return pilot_size(model) * (1 if pilot_size(model) == 2 * BLOCK else 4)
-
-
-def _no_progress(case: Case, location: Location) -> _Progress:
-    running = case.targets.present & case.levels.used.any(axis=0) & ~location.waiting
-    zero = jnp.zeros(running.shape)
-    moments = jnp.zeros((2 + len(location.frame.free), *zero.shape))
-    sums = _Sums(moments, jnp.zeros((_BINS * zero.size, 3)), zero, zero)
-    return _Progress(jnp.int32(0), sums, zero, zero, running)
-
-
-def _double(model: NumericModel, case: Case, location: Location, old: _Progress) -> _Progress:
-    """Twice the nodes. One small change may be luck, so the one before it counts as well."""
-
-    def add_block(block: Array, sums: _Sums) -> _Sums:
-        z, weight, level = _simulate(model, case, location, block)
-        weight = jnp.where(old.running & jnp.isfinite(level), weight[:, None], 0.0)
-        return _add(sums, z, weight, jnp.where(jnp.isfinite(level), level, 1.0), block == 0)
-
-    blocks = jnp.maximum(2 * old.blocks, 1)
-    sums = lax.fori_loop(old.blocks, blocks, add_block, old.sums)
-    change = jnp.where(old.blocks > 0, _change(old.sums.moments, sums.moments), 0.0)
-    error = jnp.where(old.running, jnp.maximum(change, old.change / 4), old.error)
-    enough = (blocks * BLOCK >= _fewest_nodes(model)) & (error < TOLERANCE)
-    return _Progress(
-        blocks, sums, change, error, old.running & ~enough & (blocks * BLOCK < MOST_NODES)
-    )
 
 
 def _simulate(
@@ -127,22 +151,15 @@ def _simulate(
     return z, weight, targets.swapaxes(0, 1)
 
 
-def _add(sums: _Sums, z: Array, weight: Array, level: Array, first: Array) -> _Sums:
-    logs = jnp.log(jnp.maximum(level, LOWEST_CONCENTRATION))
-    middle, spread = lax.cond(first, lambda: _bulk(logs), lambda: (sums.middle, sums.spread))
-    # Bins are narrow in the bulk and widen outward, so that no node falls outside.
-    position = (logs - middle) * lax.rsqrt((logs - middle) ** 2 + (2 * spread) ** 2 + 1e-12)
-    own_bins = _BINS * jnp.arange(middle.size, dtype=jnp.int32).reshape(middle.shape)
-    cell = own_bins + jnp.minimum(((position + 1) * _BINS / 2).astype(jnp.int32), _BINS - 1)
-    powers = jnp.stack([weight, weight * level, weight * level**2], axis=-1)
-    histogram = sums.histogram.at[cell].add(powers, mode="promise_in_bounds")
+def _add(sums: _Sums, block: Array, z: Array, weight: Array, level: Array) -> _Sums:
     moments = [total(weight), dot(weight, level), *(dot(weight, axis[:, None]) for axis in z)]
-    return _Sums(sums.moments + jnp.stack(moments), histogram, middle, spread)
-
-
-def _bulk(logs: Float[Array, "node target"]) -> tuple[Array, Array]:
-    middle = logs.mean(axis=0)
-    return middle, jnp.abs(logs - middle).mean(axis=0)
+    doubling = block & (block - 1) == 0
+    return _Sums(
+        sums.whole + jnp.stack(moments),
+        jnp.where(doubling, sums.whole, sums.half),
+        jnp.where(doubling, sums.half, sums.quarter),
+        sums.histogram.add(weight, level, first=block == 0),
+    )
 
 
 def _change(half: Array, whole: Array) -> Float[Array, " target"]:
@@ -157,11 +174,3 @@ def _change(half: Array, whole: Array) -> Float[Array, " target"]:
         jnp.abs(before - after)[1:].max(axis=0), jnp.abs(2 * half[0] / whole[0] - 1)
     )
     return jnp.nan_to_num(jnp.maximum(level, shape / 4), nan=np.inf)
-
-
-def _atoms(sums: _Sums) -> Atoms:
-    by_bin = sums.histogram.reshape((*sums.middle.shape, _BINS, 3))
-    weight, first, second = jnp.moveaxis(by_bin, (-1, -2), (0, 1))
-    share = weight / sums.moments[0]
-    mean, square = (jnp.where(share > 0, power / weight, 1.0) for power in (first, second))
-    return Atoms(share, mean, jnp.sqrt(jnp.maximum(square - mean**2, 0.0)))

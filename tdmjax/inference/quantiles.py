@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 from scipy.special import logit, ndtr
 
 from tdmjax.inference.objective import LOWEST_CONCENTRATION
@@ -16,6 +16,7 @@ from tdmjax.pk.small_algebra import dot, total
 # The search for a quantile ends with a Newton step from this near, in log odds.
 _NEAR = 0.05
 _MOST_STEPS = 60
+_WINDOW = np.linspace(-3.5, 3.5, 9)
 # The log odds of Phi(x) as a x + b x^3 + c x^5, fitted here. It is within 0.00006 of Phi, and one
 # exponential gives both it and the density.
 _NORMAL_LOG_ODDS = (1.594942, 0.074206, -0.000744)
@@ -62,9 +63,21 @@ def weighted_quantiles(
     return lax.while_loop(lambda bracket: jnp.any(bracket[0] < bracket[1]), halve, (low, high))[1]
 
 
-def binned_quantiles(atoms: Atoms, probabilities: np.ndarray) -> Float[Array, "quantile ..."]:
-    """Quantiles of atoms in rising order, each spread evenly with its own mean and SD."""
-    wanted = _leading(probabilities, atoms.weight)
+def binned_quantiles(
+    atoms: Atoms, scores: np.ndarray, nodes: Int[Array, "..."]
+) -> Float[Array, "quantile ..."]:
+    """Quantiles at these normal scores, of atoms in rising order that sum up so many `nodes`.
+
+    Few nodes make a ragged distribution function. So each answer is a geometric mean of quantiles
+    at scores on either side, which leaves those of a log-normal distribution as they are.
+    """
+    offsets = _leading(_WINDOW, atoms.weight)[:, None] * lax.rsqrt(nodes.astype(float))
+    probabilities = _normal(_leading(scores, atoms.weight) + offsets)[0]
+    return jnp.exp(jnp.log(_evenly_spread(atoms, probabilities)).mean(axis=0))
+
+
+def _evenly_spread(atoms: Atoms, wanted: Array) -> Array:
+    """Quantiles if each atom is uniform, with its own mean and SD."""
 
     def pass_atom(state: tuple[Array, Array], atom: Atoms) -> tuple[tuple[Array, Array], None]:
         before, quantile = state
@@ -122,13 +135,17 @@ def _distribution(parts: tuple[Array, Array, Array], at: Array) -> tuple[Array, 
 
     def add(sums: tuple[Array, Array], part: tuple[Array, Array, Array]) -> tuple[Any, None]:
         weight, centre, sharpness = part
-        x = jnp.clip((at - centre) * sharpness, -7.0, 7.0)
-        below = 1 / (1 + jnp.exp(-x * (a + x**2 * (b + x**2 * c))))
-        slope = sharpness * below * (1 - below) * (a + x**2 * (3 * b + x**2 * 5 * c))
-        return (sums[0] + weight * below, sums[1] + weight * slope), None
+        below, density = _normal((at - centre) * sharpness)
+        return (sums[0] + weight * below, sums[1] + weight * sharpness * density), None
 
-    a, b, c = _NORMAL_LOG_ODDS
     return lax.scan(add, (jnp.zeros_like(at),) * 2, parts)[0]
+
+
+def _normal(x: Array) -> tuple[Array, Array]:
+    """Phi(x) and its derivative."""
+    (a, b, c), x = _NORMAL_LOG_ODDS, jnp.clip(x, -7.0, 7.0)
+    below = 1 / (1 + jnp.exp(-x * (a + x**2 * (b + x**2 * c))))
+    return below, below * (1 - below) * (a + x**2 * (3 * b + x**2 * 5 * c))
 
 
 def _leading(numbers: np.ndarray, like: Array) -> np.ndarray:

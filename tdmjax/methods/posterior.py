@@ -5,16 +5,10 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
-from scipy.special import ndtr
 
-from tdmjax.inference.posterior import posterior_nodes, with_full_likelihood
-from tdmjax.inference.predictive import Predictive, predictive
-from tdmjax.inference.quantiles import (
-    Atoms,
-    binned_quantiles,
-    measured_quantiles,
-    weighted_quantiles,
-)
+from tdmjax.inference.posterior import with_full_likelihood
+from tdmjax.inference.predictive import Predictive, continuous_predictive, discrete_predictive
+from tdmjax.inference.quantiles import measured_quantiles
 from tdmjax.methods.base import (
     LOWER,
     MEDIAN,
@@ -28,7 +22,6 @@ from tdmjax.methods.base import (
 from tdmjax.model.population import PopulationModel, Support
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.simulate import predict_targets
 from tdmjax.pk.small_algebra import dot, total
 from tdmjax.status import Status
 
@@ -37,7 +30,7 @@ POOR_ERROR = 0.02
 # A larger support gets no column for each of its points.
 _MOST_COLUMNS = 20
 _TRUE_COLUMNS = ("true_lower", "true_median", "true_upper")
-_TRUE_PROBABILITIES = ndtr(QUANTILE_SCORES[[LOWER, MEDIAN, UPPER]])
+_TRUE_SCORES = QUANTILE_SCORES[[LOWER, MEDIAN, UPPER]]
 
 
 @jax.tree_util.register_dataclass
@@ -67,19 +60,10 @@ class Posterior:
     def __call__(self, model: NumericModel, case: Case) -> Forecast:
         model, case = with_full_likelihood(model, case)
         if self.support is None:
-            result = predictive(model, case)
-            return _forecast(
-                model, case, result, binned_quantiles(result.atoms, _TRUE_PROBABILITIES), {}
-            )
-        eta, weight = posterior_nodes(model, case, self.support)
-        level = predict_targets(model, case, eta).swapaxes(0, 1)
-        atoms = Atoms(weight[:, None], level, jnp.zeros_like(level))
-        exact = Predictive(
-            atoms, (weight * eta).sum(axis=1), atoms.sd[0], jnp.zeros_like(case.fold, bool)
-        )
-        true = weighted_quantiles(level, atoms.weight, _TRUE_PROBABILITIES)
-        columns = {name: weight[i] for i, name in enumerate(self._probability_columns)}
-        return _forecast(model, case, exact, true, columns)
+            return _forecast(model, case, continuous_predictive(model, case, _TRUE_SCORES), {})
+        result = discrete_predictive(model, case, self.support, _TRUE_SCORES)
+        columns = zip(self._probability_columns, result.atoms.weight[:, 0], strict=False)
+        return _forecast(model, case, result, dict(columns))
 
 
 def posterior_method(model: PopulationModel) -> Posterior:
@@ -88,22 +72,17 @@ def posterior_method(model: PopulationModel) -> Posterior:
 
 
 def _forecast(
-    model: NumericModel, case: Case, result: Predictive, true: Array, per_fit: dict[str, Array]
+    model: NumericModel, case: Case, result: Predictive, columns: dict[str, Array]
 ) -> Forecast:
     n_levels, error = total(case.levels.used.astype(jnp.int32)), result.error.max(axis=0)
-    status = jnp.select(
-        [n_levels == 0, result.unfinished, error > POOR_ERROR],
-        [Status.NO_USABLE_LEVEL, Status.UNFINISHED, Status.POOR_INTEGRATION],
-        Status.OK,
-    )
+    reasons = {Status.NO_USABLE_LEVEL: n_levels == 0, Status.POOR_INTEGRATION: error > POOR_ERROR}
+    per_fit = {"integration_error": error, **columns}
     return Forecast(
         level=dot(result.atoms.weight, result.atoms.mean)[None],
-        status=status[None],
+        status=jnp.select(list(reasons.values()), list(reasons), Status.OK)[None],
         n_levels=n_levels,
         quantiles=measured_quantiles(model, result.atoms, QUANTILE_SCORES)[None],
         eta=jnp.where(n_levels > 0, result.eta, 0.0)[None],
-        per_fit={
-            name: value[None] for name, value in ({"integration_error": error} | per_fit).items()
-        },
-        per_target=dict(zip(_TRUE_COLUMNS, true[:, None], strict=True)),
+        per_fit={name: value[None] for name, value in per_fit.items()},
+        per_target=dict(zip(_TRUE_COLUMNS, result.quantiles[:, None], strict=True)),
     )
