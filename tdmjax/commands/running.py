@@ -15,7 +15,7 @@ from tdmjax.model.population import PopulationModel
 from tdmjax.studies.folder import ResultFolder
 from tdmjax.studies.jobs import Job
 from tdmjax.studies.manifest import begin_manifest, identity_of, nested
-from tdmjax.studies.result import Parts, Result, load_result
+from tdmjax.studies.result import Result, Table, load_result
 from tdmjax.studies.shards import Finished, Progress, run_shards
 from tdmjax.studies.survey import Survey, load_models, survey
 
@@ -77,7 +77,7 @@ def working(folder: ResultFolder | None, identity: Mapping[str, Any]) -> Iterato
 
 
 def conclude(
-    tables: Mapping[str, pd.DataFrame | Parts],
+    tables: Mapping[str, Table],
     manifest: dict[str, Any],
     folder: ResultFolder | None,
     report: Callable[[Result, Path], None] | None = None,
@@ -85,10 +85,11 @@ def conclude(
     """The result, written with its `report` if there is a folder for it."""
     if folder is None:
         return Result(tables, manifest)
+    tables = {name: table() if callable(table) else table for name, table in tables.items()}
     for name, table in tables.items():
         if isinstance(table, pd.DataFrame):
             table.to_parquet(folder.staged / f"{name}.parquet", index=False)
-        else:
+        elif not callable(table):
             folder.stage_parts(name, table)
     if report:
         report(Result(tables, manifest), folder.staged)

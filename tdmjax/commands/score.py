@@ -2,12 +2,21 @@
 
 from typing import Any
 
+from tdmjax.cohort.account import Account
 from tdmjax.cohort.options import ReadOptions
 from tdmjax.cohort.read import input_hashes
 from tdmjax.commands.running import conclude, no_progress, result_folder, working
+from tdmjax.evaluation.read import read_forecasts
 from tdmjax.evaluation.score import score_forecasts
+from tdmjax.evaluation.table import grids_from_table
 from tdmjax.studies.manifest import begin_manifest
 from tdmjax.studies.result import Result
+from tdmjax.studies.samples import (
+    SAMPLED_PATIENTS,
+    highest_key,
+    in_order_of_value,
+    sample_forecasts,
+)
 from tdmjax.studies.settings import ScoreSettings, settings_from
 from tdmjax.studies.shards import Progress
 
@@ -26,5 +35,15 @@ def score(forecasts: Any, *, progress: Progress = no_progress, **settings: Any) 
     )
     manifest["counts"] = {"rows_read": account.rows_read, "left_out": dict(account.rows_left_out)}
     manifest["notices"] = evaluation.notices
+    tables = evaluation.tables | (_sample(forecasts, checked, manifest) if checked.report else {})
     with working(folder, {"command": "score"}):
-        return conclude(evaluation.tables, manifest, folder)
+        return conclude(tables, manifest, folder)
+
+
+def _sample(source: Any, settings: ScoreSettings, manifest: dict[str, Any]) -> dict[str, Any]:
+    """Some forecasts to draw, from the table's first shard so that no more of it is read again."""
+    rows = next(read_forecasts(source, Account(), mapping=settings.mapping))
+    key = highest_key(rows["patient_key"], SAMPLED_PATIENTS)
+    grid = next(grids_from_table(rows[rows["patient_key"] <= key], Account()))
+    manifest["sampled_patients"] = {"forecast_sample": grid.targets["patient_key"].nunique()}
+    return {"forecast_sample": in_order_of_value(sample_forecasts(grid, key))}

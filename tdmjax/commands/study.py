@@ -12,9 +12,11 @@ from tdmjax.errors import InputError
 from tdmjax.evaluation.evaluate import evaluate, evaluate_sweep
 from tdmjax.evaluation.plan import make_plan
 from tdmjax.model.population import PopulationModel
+from tdmjax.studies.descriptive import SAMPLES, descriptive_tables, sample_sizes
 from tdmjax.studies.jobs import Entrant, StudyJob, SweepJob
 from tdmjax.studies.result import Result
 from tdmjax.studies.roster import fixed_methods, learners, teach
+from tdmjax.studies.samples import SAMPLED_PATIENTS, highest_key
 from tdmjax.studies.series import describe_targets
 from tdmjax.studies.settings import StudySettings, SweepSettings, settings_from, with_study_file
 from tdmjax.studies.shards import Progress
@@ -82,15 +84,25 @@ def _tables(run: Run, kind: type[StudyJob], evaluator: Any) -> dict[str, Any]:
     _require_sense(run, sample)
     plan = make_plan(settings, describe_targets(sample, list(sample.cohort.covariates)))
     entrants = [_entrant(run, model, sample) for model in run.models]
+    key = highest_key(sample.cohort.courses["patient_key"], SAMPLED_PATIENTS)
     finished = run.compute(
-        kind(entrants, settings.levels, case_options(settings), plan, settings.average_models)
+        kind(entrants, settings.levels, case_options(settings), plan, settings.average_models, key)
     )
     if not finished.tally.sums:
         raise _nothing_to_forecast(run, bool(finished.counts["cases"]))
     run.progress("Scoring", 0, None)
     evaluation = evaluator(finished.tally, plan)
     run.manifest["notices"] += evaluation.notices
-    return evaluation.tables | finished.parts
+    long = {name: parts for name, parts in finished.parts.items() if name not in SAMPLES}
+    return evaluation.tables | long | _descriptive(run, sample, finished.parts)
+
+
+def _descriptive(run: Run, sample: Cases, parts: Mapping[str, Any]) -> dict[str, Any]:
+    if not run.settings.report:
+        return {}
+    run.progress("Reporting", 0, None)
+    run.manifest["sampled_patients"] = sample_sizes(sample.cohort)
+    return descriptive_tables(sample, run.models, parts, run.settings.seed, run.device)
 
 
 def _require_sense(run: Run, sample: Cases) -> None:

@@ -15,7 +15,7 @@ _WORK = ".unfinished"
 _RESULTS = (MANIFEST, "report.html", "figures", "tables")
 _TABLES = (
     "forecasts fits paths metrics comparisons best failures ranking strata lead_time regression "
-    "parameters predictions regimens"
+    "parameters predictions regimens characteristics occasions vpc forecast_sample etas eta_bins"
 )
 
 

@@ -23,6 +23,7 @@ from tdmjax.methods.base import Columns, Method
 from tdmjax.model.population import PopulationModel
 from tdmjax.status import Status
 from tdmjax.studies.averaging import combine_models
+from tdmjax.studies.samples import shard_samples
 from tdmjax.studies.series import Series, as_grid, describe_targets, series_of
 from tdmjax.studies.tables import describe_levels, identifiers, numbers, status_column, study_tables
 
@@ -53,6 +54,7 @@ class StudyJob:
     options: CaseOptions
     plan: Plan
     average_models: bool
+    sampled_key: int = 0
 
     def __call__(self, cohort: Cohort, device: Any) -> ShardResult:
         cases = forecast_cases(cohort, self.options)
@@ -70,7 +72,9 @@ class StudyJob:
         strata = [by.column for by in self.plan.stratifiers]
         targets = describe_targets(cases, [*REGRESSION_COVARIATES, *strata])
         tables = study_tables(cases, targets, series, self._columns())
-        return ShardResult(tables, tally(as_grid(cases, targets, series), self.plan), counts)
+        grid = as_grid(cases, targets, series)
+        tables |= shard_samples(cases, series, grid, self.sampled_key)
+        return ShardResult(tables, tally(grid, self.plan), counts)
 
     def _combined(self, cases: Cases, series: list[Series]) -> list[Series]:
         conventional = [one for one in series if one.variant.method == "conventional"]

@@ -3,7 +3,7 @@
 import html
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from tdmjax.studies.folder import MANIFEST
 FORMAT_VERSION = 1
 
 Parts = Sequence[Path | pa.Buffer]
+Table = pd.DataFrame | Parts | Callable[[], pd.DataFrame]
 
 
 class Result:
@@ -30,7 +31,7 @@ class Result:
 
     def __init__(
         self,
-        tables: Mapping[str, pd.DataFrame | Parts],
+        tables: Mapping[str, Table],
         manifest: dict[str, Any],
         path: Path | None = None,
     ) -> None:
@@ -50,6 +51,8 @@ class Result:
     def read(self, name: str, *, parts: int | None = None, **options: Any) -> pd.DataFrame:
         """A table, or its first `parts` shards, with pyarrow's `columns` and `filters`."""
         table = self._tables[name]
+        if callable(table):
+            table = self._tables[name] = table()
         if isinstance(table, pd.DataFrame):
             return table
         files = (

@@ -1,0 +1,105 @@
+"""Forecasts and random effects of a bounded sample of patients, without their identifiers."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from tdmjax.engine.cases import Cases
+from tdmjax.evaluation.grid import ForecastGrid
+from tdmjax.evaluation.variants import scheme_order, variant_table
+from tdmjax.model.population import PopulationModel
+from tdmjax.status import Status
+from tdmjax.studies.series import Series
+
+SAMPLED_PATIENTS = 1000
+ETA_EDGES = np.linspace(-4, 4, 33)
+"""The bins of a random effect, in SDs of its prior. The outermost take whatever lies beyond."""
+
+# A method with more settings than this is being swept, and is not sampled.
+_MOST_SETTINGS = 10
+
+
+def highest_key(keys: pd.Series, patients: int) -> int:
+    """The key up to which there are at most so many patients."""
+    return int(np.unique(keys)[:patients].max(initial=0))
+
+
+def shard_samples(
+    cases: Cases, series: Sequence[Series], grid: ForecastGrid, key: int
+) -> dict[str, pa.Table]:
+    """What one shard adds to each sample."""
+    samples = {
+        "forecast_sample": sample_forecasts(grid, key),
+        "eta_sample": _sample_etas(cases, series, key),
+    }
+    return {name: pa.table(rows) for name, rows in samples.items() if len(rows)}
+
+
+def sample_forecasts(grid: ForecastGrid, key: int) -> pd.DataFrame:
+    """Forecasts of uncensored levels under the first scheme, for the patients up to `key`."""
+    scheme = min((variant.levels for variant in grid.variants), key=scheme_order)
+    settings = Counter((v.model, v.method) for v in grid.variants if v.levels == scheme)
+    rows = [
+        row
+        for row, v in enumerate(grid.variants)
+        if v.levels == scheme and settings[v.model, v.method] <= _MOST_SETTINGS
+    ]
+    targets = grid.targets
+    chosen = np.flatnonzero((targets["patient_key"] <= key) & (targets.get("cens", 0) == 0))
+    forecast = grid.forecast[np.ix_(rows, chosen)]
+    row, target = np.nonzero(grid.status[np.ix_(rows, chosen)] == Status.OK)
+    names = variant_table([grid.variants[row] for row in rows], {}).take(row)
+    observed = targets["observed"].to_numpy()[chosen[target]]
+    return names.assign(observed=observed, forecast=forecast[row, target]).reset_index(drop=True)
+
+
+def _sample_etas(cases: Cases, series: Sequence[Series], key: int) -> pd.DataFrame:
+    """Conventional MAP estimates under the first scheme, for the patients up to `key`."""
+    scheme = min((one.variant.levels for one in series), key=scheme_order)
+    chosen = cases.cohort.courses["patient_key"].to_numpy()[cases.course] <= key
+    parts = [
+        pd.DataFrame({"value": values[chosen & (one.status == Status.OK)]}).assign(
+            model=one.variant.model, eta=name.removeprefix("eta_")
+        )
+        for one in series
+        if (one.variant.method, one.variant.levels) == ("conventional", scheme)
+        for name, values in one.per_fit.items()
+        if name.startswith("eta_")
+    ]
+    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
+
+
+def in_order_of_value(sample: pd.DataFrame) -> pd.DataFrame:
+    """Neighbouring rows are then no longer one patient's, nor in the order of the shards."""
+    return sample.sort_values(list(sample.columns), ignore_index=True)
+
+
+def eta_tables(sample: pd.DataFrame, models: Sequence[PopulationModel]) -> dict[str, pd.DataFrame]:
+    """`etas`, with shrinkage = 100 (1 - SD / omega), and their histograms `eta_bins`."""
+    summaries, bins = [], []
+    for model, eta, omega, values in _estimates(sample, models):
+        sd = values.std(ddof=1)
+        summaries.append(
+            (model, eta, len(values), values.mean(), sd, omega, 100 - 100 * sd / omega)
+        )
+        counts = np.histogram(np.clip(values / omega, *ETA_EDGES[[0, -1]]), ETA_EDGES)[0]
+        bins += [(model, eta, *row) for row in zip(ETA_EDGES, ETA_EDGES[1:], counts, strict=False)]
+    return {
+        "etas": pd.DataFrame(
+            summaries, columns=["model", "eta", "n", "mean", "sd", "omega", "shrinkage"]
+        ),
+        "eta_bins": pd.DataFrame(bins, columns=["model", "eta", "low", "high", "n"]),
+    }
+
+
+def _estimates(
+    sample: pd.DataFrame, models: Sequence[PopulationModel]
+) -> Iterator[tuple[str, str, float, np.ndarray]]:
+    groups = dict(iter(sample.groupby(["model", "eta"])["value"]))
+    for model in models:
+        for eta, variance in zip(model.etas, np.diag(model.omega), strict=True):
+            if variance > 0 and len(values := groups.get((model.name, eta), ())) > 1:
+                yield model.name, eta, np.sqrt(variance), np.asarray(values)
