@@ -27,6 +27,7 @@ class Sizing:
     steps: int
     step_growth: int
     shard_rows: int
+    narrow_below: int = 0
 
     def step_capacity(self, steps: int) -> int:
         return int(_graded(np.asarray(steps), self.steps, self.step_growth))
@@ -36,7 +37,7 @@ class Sizing:
 # enough cases to fill it, and has to be sent the unused steps too. Rows of exactly 512 numbers
 # would all fall in the same few sets of a CPU's cache.
 SIZINGS = {
-    "cpu": Sizing((520,), steps=256, step_growth=8, shard_rows=500_000),
+    "cpu": Sizing((520,), steps=256, step_growth=8, shard_rows=500_000, narrow_below=1000),
     "gpu": Sizing((2048, 16_384, 65_536), steps=64, step_growth=2, shard_rows=2_000_000),
 }
 
@@ -58,6 +59,9 @@ def blocks(
     for group in np.split(order, bounds[1:]):
         steps, levels, targets, periods = sizes[:, group[0]].tolist()
         lanes = next((width for width in sizing.lanes if width >= len(group)), sizing.lanes[-1])
+        # A wide batch would hold all of a small cohort, and run each of its legs at the longest.
+        narrow = packer.oldest is not cases.recent and len(cases) < sizing.narrow_below
+        steps = max(steps, narrow * sizing.steps * sizing.step_growth)
         if steps > 4 * sizing.steps or max(levels, targets) > _MANY_SAMPLES:
             lanes = min(lanes, sizing.lanes[0]) // _NARROWER
         shape = Shape(lanes, steps, levels, targets, periods)
