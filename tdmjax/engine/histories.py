@@ -76,7 +76,8 @@ def _reach(
         * (DOSE_PARAMETER_CAP if name in structure.random else 1)
         for name in structure.dose_parameters
     }
-    share = by_compartment(highest, "F", to_depot, 1.0, np)
+    # At least 1, because `first-order` gives each dose as it was charted.
+    share = np.maximum(by_compartment(highest, "F", to_depot, 1.0, np), 1)
     lag = by_compartment(highest, "ALAG", to_depot, 0.0, np)
     return np.maximum(lag + hours * np.where(records.rate > 0, share, 1.0), 0)
 

@@ -46,7 +46,7 @@ def _differentiable_objective(
 ) -> Callable[[Array], Array]:
     """The objective for line searches, whose `jax.grad` cannot go back through the simulator."""
 
-    def objective(z: Array) -> Array:
+    def objective(z: Array, hessian: Any = None) -> Array:  # line searches pass on every extra
         at = jax.lax.stop_gradient(z)
         predictions, slopes = sensitivities(model, case, at)
         no_bends = jnp.zeros_like(slopes[:, None])

@@ -103,7 +103,7 @@ def _forecast(
         amounts, swallowed = state
         if step.to_depot is not None:
             swallowed |= step.to_depot
-        as_given = step._replace(to_depot=None, fixed_rate=None, opens=None)
+        as_given = step._replace(to_depot=None, fixed_rate=None)
         return advance(amounts, as_given, {"CL": k * volume, "V": volume}), swallowed
 
     def on_sample(

@@ -17,10 +17,11 @@ from tdmjax.pk.compartments import (
     to_amounts,
     to_modes,
 )
-from tdmjax.pk.events import by_compartment
+from tdmjax.pk.events import TICKS_PER_HOUR, by_compartment
 
 # A lagged dose that falls this close after a record counts as at that record, and precedes it.
-TIE_HOURS = 1e-9
+# The timeline may round that much of a lag away, and gives the dose no later step.
+TIE_HOURS = 2 / TICKS_PER_HOUR
 
 
 def advance(amounts: Amounts, step: Steps, parameters: Parameters) -> Amounts:
