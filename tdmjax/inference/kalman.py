@@ -48,15 +48,15 @@ class Readings(NamedTuple):
 
     Attributes
     ----------
+    log_clearance, log_clearance_sd : of CL in L/h, after the level is seen.
     expected, sd : of the measured level on the even scale, before it is seen.
-    log_clearance, log_clearance_sd : of CL in L/h, after it is seen.
     innovation : (level - expected) / sd; NaN unless the level was used and not censored.
     """
 
-    expected: Float[Array, " sample"]
-    sd: Float[Array, " sample"]
     log_clearance: Float[Array, " sample"]
     log_clearance_sd: Float[Array, " sample"]
+    expected: Float[Array, " sample"]
+    sd: Float[Array, " sample"]
     innovation: Float[Array, " sample"]
     used: Bool[Array, " sample"]
 
@@ -162,6 +162,8 @@ def _travel(
     eta, deviation, amounts = _split(model, inputs[:-_SHOCKS])
     multipliers, length = jnp.exp(eta), leg.end.day - leg.first_day
     path = partial(wander, settings, deviation - leg.known_before, inputs[-_SHOCKS:], length)
+    deviation = leg.known_after + path(length)
+    parameters = _parameters(model, settings, multipliers, deviation, leg.sample)
 
     def on_step(state: tuple[Amounts, Array], step: Steps) -> tuple[Amounts, Array]:
         day, middle = pass_time(state[1], step)
@@ -169,8 +171,6 @@ def _travel(
         return advance(state[0], step, _parameters(model, settings, multipliers, now, step)), day
 
     amounts, _ = walk_between((amounts, leg.first_day), steps, leg.begin, leg.sample.stop, on_step)
-    deviation = leg.known_after + path(length)
-    parameters = _parameters(model, settings, multipliers, deviation, leg.sample)
     level = (amounts.body[0] + _TRACE) / parameters["V"]
     expected = expected_reading(model, level, settings.error_scale)
     return jnp.stack([deviation, *_logarithms(amounts), jnp.log(parameters["CL"]), expected])
@@ -184,12 +184,12 @@ def _filter_leg(
     def one_round(_: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
         value, slopes = _linearise(partial(_travel, model, steps, settings, leg), carry[0])
         outputs, cross = _propagate(inputs, carry[0], value, slopes)
-        readings, pull, shrink = _compare(model, settings, leg, outputs, value[_CENTRAL])
+        of_level, pull, shrink = _compare(model, settings, leg, outputs, value[_CENTRAL])
         joint = _condition(_join(inputs, outputs, cross, n_etas), pull, shrink)
         step = inputs.mean + cross[:, _READING] * pull - carry[0]
         # A long extrapolation of the drug amount is not to be trusted.
         point = carry[0] + step / jnp.maximum(jnp.abs(dot(slopes[:, _CENTRAL], step)), 1.0)
-        return point, _conclude(joint, readings)
+        return point, _conclude(joint, of_level)
 
     nothing = jnp.full_like(leg.level, jnp.nan)
     skipped = start, Readings._make([*[nothing] * 5, jnp.zeros_like(nothing, bool)])
@@ -231,8 +231,8 @@ def _join(inputs: Belief, outputs: Belief, cross: Array, n_etas: int) -> Belief:
 
 def _compare(
     model: NumericModel, settings: Settings, leg: _Leg, outputs: Belief, log_central: Array
-) -> tuple[Readings, Array, Array]:
-    """The level against its prediction, and the two factors of `_condition`."""
+) -> tuple[tuple[Array, ...], Array, Array]:
+    """The fields of `Readings` that describe the level, and the two factors of `_condition`."""
     expected, reading = outputs.mean[_READING], to_even_scale(model, leg.level)
     sd = jnp.sqrt(outputs.covariance[_READING, _READING] + settings.error_scale**2)
     has_drug = (log_central > math.log(2 * _TRACE)).astype(float)
@@ -243,7 +243,7 @@ def _compare(
         beyond = _truncated(shift, leg.cens)
         shift, share, innovation = _select(leg.cens == 0, (shift, share, innovation), beyond)
     pull, shrink = _select(used, (shift / sd, share / sd**2), (0.0, 0.0))
-    return Readings(expected, sd, sd, sd, innovation, used), pull, shrink
+    return (expected, sd, innovation, used), pull, shrink
 
 
 def _truncated(limit: Array, cens: Array) -> tuple[Array, Array, float]:
@@ -258,11 +258,11 @@ def _condition(joint: Belief, pull: Array, shrink: Array) -> Belief:
     return Belief(joint.mean + column * pull, joint.covariance - column[:, None] * column * shrink)
 
 
-def _conclude(joint: Belief, readings: Readings) -> tuple[Belief, Readings]:
+def _conclude(joint: Belief, of_level: tuple[Array, ...]) -> tuple[Belief, Readings]:
     at = _LOG_CLEARANCE
     sd = jnp.sqrt(jnp.maximum(joint.covariance[at, at], 0.0))
     state = Belief(joint.mean[:at], joint.covariance[:at, :at])
-    return state, readings._replace(log_clearance=joint.mean[at], log_clearance_sd=sd)
+    return state, Readings(joint.mean[at], sd, *of_level)
 
 
 def _select(condition: Array, if_true: Any, if_false: Any) -> Any:

@@ -84,6 +84,13 @@ def test_empty_rows_barely_move_a_forecast():
     assert_allclose(quantiles[:, 2:], quantiles[:, :2], rtol=0.01)
 
 
+def test_a_long_infusion_in_one_step_forecasts_like_one_cut_into_hours():
+    infusion = [dose(0, AMT=12_000, DUR=150), level(60, 28), level(130, 20)]
+    cut = sorted([*infusion, *map(note, np.arange(0.5, 130))], key=lambda row: row["TIME"])
+    quantiles = run(kalman(**DRIFTING), [infusion, cut]).per_target["quantiles"][0]
+    assert_allclose(quantiles[:, 0], quantiles[:, 1], rtol=0.03)
+
+
 def test_a_level_outside_the_scheme_is_not_seen():
     courses = [course(level(26, peak), *LEVELS[1:]) for peak in (30, 60)]
     outcome = run(kalman(**DRIFTING), courses, scheme="trough")
