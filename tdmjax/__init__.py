@@ -31,12 +31,14 @@ _HOMES = {
     "errors": "InputError",
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}
-__all__ = sorted(_MODULES)
+__all__ = sorted([*_MODULES, "figures"])
 
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
+    if name == "figures":
+        return import_module(f"{__name__}.figures")
     if name not in _MODULES:
         raise AttributeError(f"module 'tdmjax' has no attribute '{name}'")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

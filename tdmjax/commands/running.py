@@ -76,6 +76,15 @@ def working(folder: ResultFolder | None, identity: Mapping[str, Any]) -> Iterato
             yield
 
 
+def reporter(settings: Any) -> Callable[[Result, Path], None] | None:
+    """Only a run that writes a report waits for matplotlib to load."""
+    if not (settings.report and settings.out):
+        return None
+    from tdmjax.report.page import write_report
+
+    return write_report
+
+
 def conclude(
     tables: Mapping[str, Table],
     manifest: dict[str, Any],

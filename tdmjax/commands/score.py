@@ -5,7 +5,7 @@ from typing import Any
 from tdmjax.cohort.account import Account
 from tdmjax.cohort.options import ReadOptions
 from tdmjax.cohort.read import input_hashes
-from tdmjax.commands.running import conclude, no_progress, result_folder, working
+from tdmjax.commands.running import conclude, no_progress, reporter, result_folder, working
 from tdmjax.evaluation.read import read_forecasts
 from tdmjax.evaluation.score import score_forecasts
 from tdmjax.evaluation.table import grids_from_table
@@ -37,7 +37,7 @@ def score(forecasts: Any, *, progress: Progress = no_progress, **settings: Any) 
     manifest["notices"] = evaluation.notices
     tables = evaluation.tables | (_sample(forecasts, checked, manifest) if checked.report else {})
     with working(folder, {"command": "score"}):
-        return conclude(tables, manifest, folder)
+        return conclude(tables, manifest, folder, reporter(checked))
 
 
 def _sample(source: Any, settings: ScoreSettings, manifest: dict[str, Any]) -> dict[str, Any]:

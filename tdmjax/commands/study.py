@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tdmjax.cohort.read import source_name
-from tdmjax.commands.running import Run, conclude, no_progress, running
+from tdmjax.commands.running import Run, conclude, no_progress, reporter, running
 from tdmjax.engine.cases import Cases, forecast_cases
 from tdmjax.engine.compatibility import require_usable
 from tdmjax.engine.options import case_options
@@ -58,9 +58,8 @@ def run_study(
     """`study`, with further `notices` and `tables` for its result."""
     with running("study", cohort, settings_from(StudySettings, given), progress) as run:
         run.manifest["notices"] += notices
-        return conclude(
-            _tables(run, StudyJob, evaluate) | dict(tables or {}), run.manifest, run.folder
-        )
+        tables = _tables(run, StudyJob, evaluate) | dict(tables or {})
+        return conclude(tables, run.manifest, run.folder, reporter(run.settings))
 
 
 def sweep(
@@ -75,7 +74,8 @@ def sweep(
     if given.get("process_variances"):
         given.setdefault("methods", ("conventional", "flattened", "kalman"))
     with running("sweep", cohort, settings_from(SweepSettings, given), progress) as run:
-        return conclude(_tables(run, SweepJob, evaluate_sweep), run.manifest, run.folder)
+        tables = _tables(run, SweepJob, evaluate_sweep)
+        return conclude(tables, run.manifest, run.folder, reporter(run.settings))
 
 
 def _tables(run: Run, kind: type[StudyJob], evaluator: Any) -> dict[str, Any]:

@@ -97,7 +97,7 @@ def _patients(baseline: pd.DataFrame, needed: Collection[str]) -> Iterator[Row]:
 
 
 def _age_groups(age: pd.Series) -> dict[str, pd.Series]:
-    names = {0: "<1", _AGE_BANDS[-2]: f"{_AGE_BANDS[-2]} or more"}
+    names = {0.0: "<1", _AGE_BANDS[-2]: f"{_AGE_BANDS[-2]} or more"}
     return {
         names.get(low, f"{low} to <{high}"): age.between(low, high, "left")
         for low, high in pairwise(_AGE_BANDS)
@@ -124,7 +124,7 @@ def _sampling(levels: pd.DataFrame) -> Iterator[Row]:
     yield _spread("Levels in a course", courses.size())
     yield _spread("Occasions in a course", courses.max())
     yield from _shares("Levels by occasion", {"first": first, "later": ~first})
-    schemes = {scheme: levels["scheme"] == scheme for scheme in SCHEMES[1:]}
+    schemes = {str(scheme): levels["scheme"] == scheme for scheme in SCHEMES[1:]}
     yield from _shares("Levels by timing", schemes)
     if levels["censored"].any():
         yield _share("Levels beyond a quantification limit", levels["censored"])

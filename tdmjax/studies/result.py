@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 import pyarrow as pa
@@ -17,7 +17,7 @@ from tdmjax.studies.folder import MANIFEST
 FORMAT_VERSION = 1
 
 Parts = Sequence[Path | pa.Buffer]
-Table = pd.DataFrame | Parts | Callable[[], pd.DataFrame]
+Table: TypeAlias = pd.DataFrame | Parts | Callable[[], pd.DataFrame]
 
 
 class Result:

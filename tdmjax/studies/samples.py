@@ -49,8 +49,8 @@ def sample_forecasts(grid: ForecastGrid, key: int) -> pd.DataFrame:
     ]
     targets = grid.targets
     chosen = np.flatnonzero((targets["patient_key"] <= key) & (targets.get("cens", 0) == 0))
-    forecast = grid.forecast[np.ix_(rows, chosen)]
-    row, target = np.nonzero(grid.status[np.ix_(rows, chosen)] == Status.OK)
+    cells = np.ix_(np.array(rows, int), chosen)
+    forecast, (row, target) = grid.forecast[cells], np.nonzero(grid.status[cells] == Status.OK)
     names = variant_table([grid.variants[row] for row in rows], {}).take(row)
     observed = targets["observed"].to_numpy()[chosen[target]]
     return names.assign(observed=observed, forecast=forecast[row, target]).reset_index(drop=True)

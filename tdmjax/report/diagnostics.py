@@ -1,0 +1,191 @@
+"""Figures of the data and of the model's fit to them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter
+
+from tdmjax.report import canvas
+from tdmjax.report.canvas import Look, plain
+from tdmjax.report.selection import by_name, focus, some, table_of, thinned, where
+from tdmjax.studies.characteristics import LAST_OCCASION
+from tdmjax.studies.result import Result
+
+_LEVEL_COLOURS = {"peak": canvas.VERMILION, "mid": canvas.GREEN, "trough": canvas.BLUE}
+_MOST_PANELS = 8
+# More points than this are drawn as an image, which keeps the file small.
+_MOST_VECTOR_POINTS = 500
+
+
+def occasions(result: Result) -> Figure:
+    """Daily doses and levels by occasion: medians, quartiles, and 5th and 95th percentiles."""
+    table = some(table_of(result, "occasions"), "doses or levels")
+    drawn = {name: c for name, c in _LEVEL_COLOURS.items() if (table["quantity"] == name).any()}
+    legend = [
+        (name, Patch(facecolor=(colour, 0.35), edgecolor=colour)) for name, colour in drawn.items()
+    ]
+    figure, (doses, levels) = canvas.panels([2.2], 2, legend=legend)
+    _boxes(doses, dose := where(table, quantity="daily_dose"), 0, 0.5, canvas.MUTED)
+    for i, (name, colour) in enumerate(drawn.items()):
+        _boxes(levels, where(table, quantity=name), 0.26 * (i - (len(drawn) - 1) / 2), 0.2, colour)
+    unit = next(iter(dose["unit"]), "mg/day")
+    for axes, text in ((doses, f"Dose ({unit})"), (levels, "Level (mg/L)")):
+        canvas.set_ticks(axes.xaxis, range(1, table["occasion"].max() + 1))
+        axes.xaxis.set_major_formatter(FuncFormatter(_occasion_name))
+        axes.set(xlim=(0.4, table["occasion"].max() + 0.6), ylim=(0, None))
+        canvas.label(axes, "Occasion", text)
+    return figure
+
+
+def _occasion_name(occasion: float, _: object) -> str:
+    return f"{occasion:g}" + "+" * bool(occasion == LAST_OCCASION)
+
+
+def _boxes(axes: Axes, rows: pd.DataFrame, shift: float, width: float, colour: str) -> None:
+    x, median = rows["occasion"].to_numpy() + shift, rows["median"].to_numpy()
+    left, right = x - width / 2, x + width / 2
+    _rectangles(axes, left, right, rows["q1"], rows["q3"], (colour, 0.35), colour)
+    for ends in (("p5", "q1"), ("q3", "p95")):
+        axes.plot(*canvas.uprights(x, *(rows[end] for end in ends)), color=colour, linewidth=0.8)
+    across = canvas.uprights(median, left, right)[::-1]
+    axes.plot(*across, color=colour, linewidth=1.6, solid_capstyle="butt")
+
+
+def _rectangles(
+    axes: Axes, left: Any, right: Any, low: Any, high: Any, face: Any, edge: str = "none"
+) -> None:
+    corners = np.array([[left, low], [right, low], [right, high], [left, high]], float)
+    look: Look = {"facecolors": [face], "edgecolors": edge, "linewidths": 0.7}
+    axes.add_collection(PolyCollection(list(corners.transpose(2, 0, 1)), **look))
+
+
+def agreement(result: Result, model: str | None = None) -> Figure:
+    """Forecast against observed level for each method, on log scales, with the line of identity."""
+    sample = where(table_of(result, "forecast_sample"), model=focus(result, model)["model"])
+    sample = sample[(sample["forecast"] > 0) & (sample["observed"] > 0)]
+    rows = some(thinned(sample, result, 1), "sample of forecasts")
+    methods, styles = by_name(rows)[:_MOST_PANELS], canvas.method_styles(result.metrics["method"])
+    columns = 3 if len(methods) in (1, 2, 3, 5, 6) else 4
+    figure, axes = _squares(len(methods), columns)
+    limits = _log_limits(rows)
+    for i, (panel, own) in enumerate(zip(axes, methods, strict=True)):
+        _cloud(panel, own, limits, styles[own["method"].iloc[0]].colour)
+        x = "Observed (mg/L)" * (i + columns >= len(methods))
+        y = "Forecast (mg/L)" * (i % columns == 0)
+        canvas.label(panel, x, y, plain(own["name"].iloc[0], 72 // columns))
+    return figure
+
+
+def _squares(count: int, columns: int) -> tuple[Figure, list[Axes]]:
+    side = (canvas.WIDTH - 0.45) / columns - 0.32
+    heights = [side] * -(-count // columns)
+    return canvas.panels(heights, columns, gaps=(0.32, 0.62), count=count, titled=True)
+
+
+def _log_limits(rows: pd.DataFrame) -> tuple[float, float]:
+    """Wide enough for all but the wildest, which are drawn at the edge."""
+    low, high = np.quantile(rows[["observed", "forecast"]], [0.002, 0.999])
+    return max(low, rows["observed"].min() / 4) / 1.25, high * 1.25
+
+
+def _cloud(axes: Axes, rows: pd.DataFrame, limits: tuple[float, float], colour: str) -> None:
+    points = (np.clip(rows[name].to_numpy(), *limits) for name in ("observed", "forecast"))
+    dense = len(rows) > _MOST_VECTOR_POINTS
+    look: Look = {
+        "ms": 1.7 if dense else 2.8,
+        "alpha": float(np.clip(9 / len(rows) ** 0.5, 0.15, 0.7)),
+    }
+    axes.plot(*points, "o", color=colour, mew=0, rasterized=dense, clip_on=False, **look)
+    axes.plot(limits, limits, color=canvas.MUTED, linewidth=0.7)
+    axes.set(xscale="log", yscale="log", xlim=limits, ylim=limits)
+    for axis in (axes.xaxis, axes.yaxis):
+        canvas.set_ticks(axis, _log_ticks(*limits))
+
+
+def _log_ticks(low: float, high: float) -> Sequence[float]:
+    steps = [1, 2, 5] if high < 30 * low else [1, 3] if high < 1000 * low else [1]
+    decades = 10 ** np.arange(np.floor(np.log10(low)), np.log10(high))
+    return [tick for tick in np.outer(decades, steps).ravel() if low <= tick <= high]
+
+
+def etas(result: Result, model: str | None = None) -> Figure:
+    """Conventional MAP estimates of each random effect, against its prior. Default: all models."""
+    rows = some(where(table_of(result, "etas"), model=model), "random effects")
+    several = rows["model"].nunique() > 1
+    labels = [plain(f"{row.model}  " * several + row.eta) for row in rows.itertuples()]
+    prior: Look = {"color": canvas.INK, "linewidth": 0.8}
+    legend = [("estimates", Patch(color=canvas.SKY)), ("prior", Line2D([], [], **prior))]
+    height = len(rows) * float(np.clip(3 / len(rows), 0.36, 0.9))
+    figure, (axes,) = canvas.panels([height], 1, left=canvas.room_for(labels) + 0.3, legend=legend)
+    z = np.linspace(-4, 4, 61)
+    for i, row in enumerate(rows.itertuples()):
+        bins = where(result.eta_bins, model=row.model, eta=row.eta)
+        density = (bins["n"] / row.n / (bins["high"] - bins["low"])).to_numpy()
+        scale = 0.86 / max(density.max(), 0.4)
+        edges = np.column_stack([bins["low"], bins["high"]]).ravel()
+        axes.fill_between(edges, -i, np.repeat(scale * density, 2) - i, color=canvas.SKY, lw=0)
+        axes.plot(z, scale * np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi) - i, **prior)
+        note = f"shrinkage {row.shrinkage:.0f}%".replace("-", "\N{MINUS SIGN}")
+        axes.text(4, 0.35 - i, note, ha="right", size=canvas.SMALL + 0.5, color=canvas.INK)
+    axes.set(xlim=(-4.05, 4.05), ylim=(0.92 - len(rows), 1))
+    axes.yaxis.set_visible(False)
+    axes.spines["left"].set_visible(False)
+    canvas.label_rows(axes, labels, 0.35 - np.arange(len(rows)))
+    canvas.label(axes, "Random effect (SDs of its prior)")
+    return figure
+
+
+def vpc(result: Result, model: str | None = None) -> Figure:
+    """The prediction-corrected visual predictive check of one model, or by default of each."""
+    rows = some(where(table_of(result, "vpc"), model=model), "predictive check")
+    models = list(rows.groupby("model", sort=False))
+    columns = 2 if len(models) == 4 else min(len(models), 3)
+    legend = [
+        ("observed median", Line2D([], [], **_observed(50))),
+        ("observed 5% and 95%", Line2D([], [], **_observed(5))),
+        ("simulated median", Patch(color=_simulated(50), linewidth=0)),
+        ("simulated 5% and 95%", Patch(color=_simulated(5), linewidth=0)),
+    ]
+    heights = [2.6 if columns == 1 else 1.8] * -(-len(models) // columns)
+    figure, axes = canvas.panels(
+        heights, columns, gaps=(0.42, 0.7), legend=legend, count=len(models), titled=True
+    )
+    for i, (panel, (name, own)) in enumerate(zip(axes, models, strict=True)):
+        _percentiles(panel, own)
+        x = "Time since the dose began (h)" * (i + columns >= len(models))
+        y = ("Prediction-corrected level" if columns == 1 else "Corrected level") + " (mg/L)"
+        canvas.label(panel, x, y * (i % columns == 0), plain(str(name), 72 // columns))
+    return figure
+
+
+def _observed(percentile: int) -> Look:
+    dashes, width = ("-", 1.4) if percentile == 50 else ((0, (3, 2)), 0.9)
+    return {"color": canvas.INK, "ls": dashes, "lw": width, "marker": "o", "ms": 2.5 + width / 2}
+
+
+def _simulated(percentile: int) -> tuple[str, float]:
+    return (canvas.ORANGE, 0.5) if percentile == 50 else (canvas.SKY, 0.35)
+
+
+def _percentiles(axes: Axes, rows: pd.DataFrame) -> None:
+    for percentile in rows["percentile"].unique():
+        own = where(rows, percentile=percentile)
+        edges = _bin_edges(own)
+        _rectangles(axes, edges[:-1], edges[1:], own["low"], own["high"], _simulated(percentile))
+        axes.plot(own["time"].to_numpy(), own["observed"].to_numpy(), **_observed(percentile))
+    axes.set(xlim=(0, None), ylim=(0, None))
+
+
+def _bin_edges(bins: pd.DataFrame) -> np.ndarray:
+    """Halfway between neighbours. A long tail of late levels does not stretch the last bin."""
+    low, middle, high = (bins[name].to_numpy() for name in ("time_low", "time", "time_high"))
+    margin = 0.02 * middle[-1] + 0.01
+    last = min(high[-1], 2 * middle[-1] - low[-1]) + margin
+    return np.concatenate([[low[0] - margin], (high[:-1] + low[1:]) / 2, [last]])

@@ -1,0 +1,137 @@
+"""A methods paragraph, written from the settings that a run really had."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from tdmjax.report.selection import optional
+from tdmjax.report.wording import listed
+from tdmjax.studies.result import Result
+from tdmjax.studies.settings import METHODS
+
+Settings = Mapping[str, Any]
+
+_CENSORED_TARGETS = {
+    "omit": "Forecasts of censored levels were not scored.",
+    "limit": "Forecasts of censored levels were scored against the limit.",
+    "half-limit": "Forecasts of censored levels were scored against half of a lower limit, or "
+    "against an upper limit.",
+}
+
+
+def methods_text(result: Result) -> list[str]:
+    manifest = result.manifest
+    forecasting = [_design(manifest), _methods(manifest)] if manifest["models"] else []
+    return [" ".join(sentences) for sentences in (*forecasting, _evaluation(result))]
+
+
+def _design(manifest: Settings) -> Iterator[str]:
+    settings, models = manifest["settings"], list(manifest["models"])
+    plural = "s" * (len(models) > 1)
+    yield f"Levels were forecast with the population model{plural} {listed(models, 50)}."
+    hours = settings["occasion_hours"]
+    rule = (
+        f"a level more than {hours:g} h after an occasion's first began a new one"
+        if hours
+        else "each level was an occasion of its own"
+    )
+    yield f"Where the data did not number the occasions, {rule}."
+    history = {"last": "the preceding occasion", "all": "all earlier occasions"}
+    yield (
+        f"Each occasion after the first was forecast from the levels of "
+        f"{history[settings['history']]}, using {listed(settings['levels'], last='or')} levels."
+    )
+    if settings["levels"] != ["all"]:
+        yield (
+            "A peak was drawn {:g} to {:g} h after an infusion ended, ".format(
+                *settings["peak_window"]
+            )
+            + f"a trough at most {settings['trough_window']:g} h before the next dose, and any "
+            "other level was mid."
+        )
+    during = {"updated": "updated as they were recorded", "frozen": "held at the last fitted level"}
+    between = {"previous": "earlier", "next": "later"}[settings["covariate_timing"]]
+    yield (
+        f"During the lead time covariates were {during[settings['covariates']]}; between two "
+        f"records the {between} value held."
+    )
+    if settings["half_life"]:
+        yield f"A level's weight halved for every {settings['half_life']:g} h of its age."
+    fitted = {"likelihood": "fitted by their likelihood (M3)", "drop": "left out of fits"}
+    yield f"Any levels beyond a quantification limit were {fitted[settings['censored']]}."
+
+
+def _methods(manifest: Settings) -> Iterator[str]:
+    settings = manifest["settings"]
+    described = {
+        "population": "The population method used the typical parameters and no level.",
+        "first-order": "The first-order method used the Sawchuk-Zaske equations.",
+        "conventional": "The conventional method was maximum a posteriori (MAP) estimation.",
+        "flattened": "The flattened method multiplied the prior term of the MAP objective by "
+        f"{_grid(settings['flat_coefs'])}, unsquared.",
+        "weighted-flattened": "The weighted-flattened method balanced levels and prior by a weight "
+        "that a small neural network chose for each case. It is an analogue of the unpublished "
+        f"learner of Pham et al. (2026), and was {_training(manifest, 'weighted-flattened')}.",
+        "posterior": "The posterior method forecast the mean over each case's full posterior.",
+        "kalman": _kalman(manifest),
+    }
+    yield from (described[name] for name in METHODS if name in settings["methods"])
+    if own := [name for name in settings["methods"] if name not in METHODS]:
+        yield f"The study's authors supplied {listed(own)}."
+    if {"conventional", "flattened", "weighted-flattened"} & set(settings["methods"]):
+        term = "included" if settings["objective"] == "likelihood" else "omitted"
+        yield f"The MAP objective {term} the logarithm of the residual variance."
+    if settings["average_models"]:
+        yield "Models were also averaged, and selected, by the marginal likelihood of past levels."
+
+
+def _grid(values: list[float]) -> str:
+    values = sorted(set(values))
+    if len(values) > 8:
+        return f"each of {len(values)} values from {values[0]:g} to {values[-1]:g}"
+    return listed([f"{value:g}" for value in values], last="or")
+
+
+def _training(manifest: Settings, method: str) -> str:
+    fits = (learned.get(method, {}) for learned in manifest.get("learned", {}).values())
+    if any(fit.get("origin") == "file" for fit in fits):
+        return "trained beforehand and read from a file"
+    return "cross-fitted by patient, in five folds"
+
+
+def _kalman(manifest: Settings) -> str:
+    settings = manifest["settings"]
+    given = [
+        f"{name.removeprefix('kalman_').replace('_', ' ')} {value:g}"
+        for name, value in settings.items()
+        if name.startswith("kalman_") and isinstance(value, int | float)
+    ]
+    grid = settings["process_variances"]
+    return (
+        "The kalman method forecast the median from an extended Kalman filter over all earlier "
+        "levels, in which log clearance changed with time. Its settings were "
+        f"{_training(manifest, 'kalman')}{f', but for the fixed {listed(given)}' * bool(given)}."
+        + (f" It was also run with a daily process variance of {_grid(grid)}." if grid else "")
+    )
+
+
+def _evaluation(result: Result) -> Iterator[str]:
+    settings, versions = result.manifest["settings"], result.manifest["versions"]
+    yield (
+        "The relative error was 100 (forecast \N{MINUS SIGN} observed) over the mean of the two; "
+        "rBias is its mean and rRMSE its root mean square."
+    )
+    if result.metrics["censored"].any() or settings["censored_targets"] != "omit":
+        yield _CENSORED_TARGETS[settings["censored_targets"]]
+    if settings["bootstrap"]:
+        yield (
+            f"95% intervals are percentiles of {settings['bootstrap']:,} bootstrap resamples of "
+            f"patients (seed {settings['seed']}), the same for every method."
+        )
+    if (result.best["candidates"] > 1).any():
+        yield "The error of the best fixed setting was estimated by ten-fold cross-validation."
+    if len(optional(result, "regression")):
+        yield (
+            "Errors were regressed by linear mixed models with a random intercept for each "
+            "patient, with intervals robust to clustering by patient."
+        )
+    yield f"The analysis used tdmjax {versions['tdmjax']} with JAX {versions['jax']}."

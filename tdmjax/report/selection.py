@@ -1,0 +1,118 @@
+"""Which rows of a result a figure or a sentence is about."""
+
+import numpy as np
+import pandas as pd
+
+from tdmjax.errors import InputError
+from tdmjax.evaluation.grid import Variant
+from tdmjax.evaluation.variants import method_order, scheme_order
+from tdmjax.studies.result import Result
+
+VARIANT = list(Variant._fields)
+SETTINGS = ["flat_coef", "process_variance"]
+# With more settings than this, a method is shown at its best one, and the rest as a curve.
+_MOST_SETTINGS = 8
+
+
+class NothingToShowError(InputError):
+    """The result lacks what a figure is drawn from. The report then leaves that figure out."""
+
+
+def table_of(result: Result, name: str) -> pd.DataFrame:
+    if name not in result.names:
+        raise NothingToShowError(
+            f"This result has no table {name}. `study` makes it, unless given --no-report."
+        )
+    return getattr(result, name)
+
+
+def optional(result: Result, name: str) -> pd.DataFrame:
+    """A table, or an empty one with the columns that name a variant."""
+    return getattr(result, name) if name in result.names else pd.DataFrame(columns=VARIANT)
+
+
+def some(rows: pd.DataFrame, what: str) -> pd.DataFrame:
+    if rows.empty:
+        raise NothingToShowError(f"This result has no {what} to show.")
+    return rows
+
+
+def where(rows: pd.DataFrame, **wanted: object) -> pd.DataFrame:
+    """The rows that have these values. A value of None asks for nothing."""
+    kept = np.ones(len(rows), bool)
+    for name, value in wanted.items():
+        if value is not None:
+            kept &= (rows[name] == value).to_numpy()
+    return rows[kept]
+
+
+def scored(result: Result) -> pd.DataFrame:
+    metrics = table_of(result, "metrics")
+    return some(metrics[metrics["n"] > 0], "scored forecast")
+
+
+def main_scheme(result: Result) -> str:
+    """`all`, or else the first scheme under which anything was scored."""
+    return min(scored(result)["levels"].unique(), key=scheme_order)
+
+
+def standings(result: Result) -> pd.DataFrame:
+    """The main scheme's variants, best first: as ranked, or else by their own rRMSE."""
+    scheme = main_scheme(result)
+    ranking = where(optional(result, "ranking"), levels=scheme)
+    return ranking if len(ranking) else where(scored(result), levels=scheme).sort_values("rrmse")
+
+
+def focus(result: Result, model: str | None, levels: str | None = None) -> dict[str, str]:
+    """The model and scheme asked for, which default to the leading model and the main scheme."""
+    for name, value in (("model", model), ("levels", levels)):
+        known = list(table_of(result, "metrics")[name].unique())
+        if value is not None and value not in known:
+            raise InputError(f'{name}: no "{value}" in this result. Choose from {known}.')
+    return {"model": model or models_in_order(result)[0], "levels": levels or main_scheme(result)}
+
+
+def models_in_order(result: Result) -> list[str]:
+    """Best first, but for averages of models, which have one method only and so come last."""
+    models = list(dict.fromkeys([*standings(result)["model"], *scored(result)["model"]]))
+    real = result.manifest["models"] or models
+    return sorted(models, key=lambda model: model not in real)
+
+
+def method_name(method: str, flat_coef: float, process_variance: float) -> str:
+    """A method with its setting, as in "flattened 0.125" or "kalman q=0.01"."""
+    coefficient = "" if method == "conventional" or pd.isna(flat_coef) else f" {flat_coef:.3g}"
+    return (
+        method + coefficient + ("" if pd.isna(process_variance) else f" q={process_variance:.3g}")
+    )
+
+
+def named(rows: pd.DataFrame) -> pd.DataFrame:
+    names = map(method_name, rows["method"], rows["flat_coef"], rows["process_variance"])
+    return rows.assign(name=list(names))
+
+
+def by_name(rows: pd.DataFrame) -> list[pd.DataFrame]:
+    """Named rows, split by name, in the usual order of methods."""
+    groups = (own for _, own in rows.groupby("name"))
+    return sorted(groups, key=lambda own: method_order(own["method"].iloc[0], None, None))
+
+
+def thinned(
+    rows: pd.DataFrame, result: Result, most: int = _MOST_SETTINGS, levels: str | None = None
+) -> pd.DataFrame:
+    """`rows`, named, where a method with over `most` settings keeps its best under one scheme."""
+    keys, metrics = ["model", "method", *SETTINGS], result.metrics
+    grids = metrics.dropna(subset=SETTINGS, how="all")[keys].drop_duplicates()
+    crowded = grids[grids.groupby(["model", "method"])["model"].transform("size") > most]
+    best = where(result.best, levels=levels or main_scheme(result))
+    return named(rows[~_among(rows, crowded, keys) | _among(rows, best, keys)])
+
+
+def _among(rows: pd.DataFrame, others: pd.DataFrame, keys: list[str]) -> np.ndarray:
+    def identities(frame: pd.DataFrame) -> list[tuple]:
+        columns = (frame[key].fillna(-1) if key in SETTINGS else frame[key] for key in keys)
+        return list(zip(*(column.tolist() for column in columns), strict=True))
+
+    known = set(identities(others))
+    return np.array([identity in known for identity in identities(rows)], bool)

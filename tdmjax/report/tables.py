@@ -1,0 +1,226 @@
+"""Result tables as the page shows them: rounded, with each interval beside its estimate."""
+
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from tdmjax.report.selection import named, where
+from tdmjax.report.wording import Row, interval, number, significant
+
+MOST_ROWS = 150
+
+
+class Cell(NamedTuple):
+    """`aside` is set in lighter type."""
+
+    text: str
+    aside: str = ""
+
+
+class Column(NamedTuple):
+    heading: str
+    cell: Callable[[Row], Cell]
+    is_number: bool = True
+
+
+class Table(NamedTuple):
+    """`groups` are rows under a subheading. `file` holds the whole of it, under tables/."""
+
+    caption: str
+    columns: Sequence[Column]
+    groups: dict[str, list[list[Cell]]]
+    file: str | None
+    folded: bool
+    omitted: int
+
+
+def tabulate(
+    caption: str,
+    rows: pd.DataFrame,
+    columns: Sequence[Column],
+    file: str | None = None,
+    group: Callable[[Row], str] = lambda _: "",
+    folded: bool = False,
+) -> Table | None:
+    """None if there is no row. A column with nothing in it is left off."""
+    records = rows.head(MOST_ROWS).to_dict("records")
+    cells = [(column, [column.cell(row) for row in records]) for column in columns]
+    filled = [(column, own) for column, own in cells if any(cell.text for cell in own)]
+    groups: dict[str, list[list[Cell]]] = {}
+    for i, row in enumerate(records):
+        groups.setdefault(group(row), []).append([own[i] for _, own in filled])
+    kept, omitted = [column for column, _ in filled], len(rows) - len(records)
+    return Table(caption, kept, groups, file, folded, omitted) if records else None
+
+
+def words(heading: str, name: str) -> Column:
+    return Column(heading, lambda row: Cell("" if pd.isna(row[name]) else str(row[name])), False)
+
+
+def figure(heading: str, name: str, form: str = ",.0f") -> Column:
+    return Column(heading, lambda row: Cell(number(row.get(name, float("nan")), form)))
+
+
+def estimate(heading: str, name: str, form: str = ".1f") -> Column:
+    def cell(row: Row) -> Cell:
+        return Cell(number(row.get(name, float("nan")), form), interval(row, name, form))
+
+    return Column(heading, cell)
+
+
+METHOD, LEVELS = words("Method", "name"), figure("Levels", "n")
+ERRORS = (estimate("rBias, %", "rbias", "+.1f"), estimate("rRMSE, %", "rrmse"))
+DIFFERENCES = (
+    estimate("Δ rBias, points", "rbias_diff", "+.1f"),
+    estimate("Δ rRMSE, points", "rrmse_diff", "+.1f"),
+)
+OTHER_METRICS = (
+    figure("MPE, %", "mpe", "+.1f"),
+    figure("MAPE, %", "mape", ".1f"),
+    figure("MDPE, %", "mdpe", "+.1f"),
+    figure("MDAPE, %", "mdape", ".1f"),
+    figure("RMSE, mg/L", "rmse", ".2f"),
+    figure("nRMSE, %", "nrmse", ".1f"),
+    figure("F20, %", "f20", ".1f"),
+    figure("F30, %", "f30", ".1f"),
+    figure("Accuracy, %", "accuracy", ".1f"),
+)
+
+
+def by_scheme(row: Row) -> str:
+    return f"{row['levels']} levels fitted"
+
+
+def characteristics(rows: pd.DataFrame, caption: str) -> Table | None:
+    def name(row: Row) -> Cell:
+        is_category = pd.notna(row["category"])
+        return Cell(f"\N{EM SPACE}{row['category']}" if is_category else row["characteristic"])
+
+    def value(row: Row) -> Cell:
+        if pd.isna(row["n"]):
+            return Cell("")
+        if pd.isna(row["median"]):
+            return Cell(f"{row['count']:,}", f"{row['percent']:.1f}%")
+        return Cell(
+            significant(row["median"]), f"{significant(row['q1'])} to {significant(row['q3'])}"
+        )
+
+    columns = [
+        Column("Characteristic", name, False),
+        Column("Median (quartiles), or count (%)", value),
+        figure("Of", "n"),
+    ]
+    heads = rows.dropna(subset="category").drop_duplicates("characteristic")
+    rows = pd.concat([heads[["section", "characteristic"]], rows]).sort_index(kind="stable")
+    return tabulate(caption, rows, columns, "characteristics", lambda row: row["section"])
+
+
+def flow(manifest: Mapping[str, Any]) -> pd.DataFrame:
+    """From what was read to what was forecast, in the whole cohort."""
+    cohort, counts = manifest["cohort"], manifest["counts"]
+    steps = {"Read": cohort["read"]}
+    steps |= {f"Left out: {why}": sizes for why, sizes in cohort["left_out"].items()}
+    steps["Used"] = cohort["used"]
+    for what, count in counts["left_out"].items():
+        kind = what.partition("_")[0]
+        if count:
+            steps[f"Of these, {what.replace('_', ' ')}"] = {
+                "courses" if kind == "courses" else "rows": count
+            }
+    steps["Levels forecast"] = {
+        "courses": counts["courses_forecast"],
+        "rows": counts["levels_forecast"],
+    }
+    table = pd.DataFrame(
+        list(steps.values()), columns=["patients", "courses", "rows"], dtype="Int64"
+    )
+    return table.assign(step=list(steps))[["step", *table.columns]]
+
+
+def models(manifest: Mapping[str, Any]) -> Table | None:
+    counts = {
+        "Outside its population": "courses_outside_population",
+        "Missing a covariate": "courses_missing_a_covariate",
+        "Invalid parameter": "courses_with_an_invalid_parameter",
+    }
+    rows = [
+        tomllib.loads(text)
+        | {key: manifest["counts"].get(key, {}).get(name) for key in counts.values()}
+        for name, text in manifest["models"].items()
+    ]
+    table = pd.DataFrame(rows, columns=["name", "source", "population", *counts.values()])
+    columns = [words(name.capitalize(), name) for name in ("name", "source", "population")]
+    columns += [figure(heading, key) for heading, key in counts.items()]
+    return tabulate("The models, and how many courses each does not suit.", table, columns)
+
+
+def regression(rows: pd.DataFrame, response: str, caption: str, folded: bool) -> Table | None:
+    """The layout of the paper's Tables 2 and 3, with both kinds of interval."""
+    rows, keys = where(rows, response=response), ["variable", "term"]
+    own = where(rows, analysis="adjusted").drop(columns=["reference", "unit"])
+    both = where(rows, analysis="unadjusted").merge(own, "left", keys, suffixes=("", "_adjusted"))
+    columns = [
+        Column("Term", _term, False),
+        *_analysis("Alone", ""),
+        *_analysis("Adjusted", "_adjusted"),
+    ]
+    return tabulate(caption, both, columns, "regression", _variable, folded)
+
+
+def _term(row: Row) -> Cell:
+    names = {"lead_time": "lead time", "AGE": "age", "WT": "weight", "SCR": "creatinine"}
+    unit = "" if pd.isna(row["unit"]) else f", per {row['unit']}"
+    return Cell(names.get(row["term"], row["term"]) + unit)
+
+
+def _variable(row: Row) -> str:
+    if pd.isna(row["reference"]):
+        return "Continuous terms"
+    return f"{row['variable'].capitalize()}, against {row['reference']}"
+
+
+def _analysis(heading: str, suffix: str) -> list[Column]:
+    def limits(row: Row, prefix: str) -> str:
+        return interval({end: row[prefix + end + suffix] for end in ("low", "high")}, "", ".2f")
+
+    def p(row: Row) -> Cell:
+        return Cell("<0.001" if row["p" + suffix] < 0.001 else number(row["p" + suffix], ".3f"))
+
+    return [
+        Column(
+            heading, lambda row: Cell(number(row["estimate" + suffix], "+.2f"), limits(row, ""))
+        ),
+        Column("p", p),
+        Column("Model's own CI", lambda row: Cell(limits(row, "model_"))),
+    ]
+
+
+def failures(rows: pd.DataFrame) -> Table | None:
+    """Summed over schemes and settings, so that hundreds of coefficients make one row."""
+    keys = ["method", "status"]
+    summed = rows.groupby(["model", *keys], sort=False, as_index=False)["n"].sum()
+    columns = [words("Method", "method"), words("Reason", "status"), figure("Forecasts", "n")]
+    caption = "Forecasts that failed, summed over schemes and settings. None of them is scored."
+    return tabulate(
+        caption, summed, columns, "failures", lambda row: row["model"], len(summed) > 15
+    )
+
+
+def best(rows: pd.DataFrame, folded: bool) -> Table | None:
+    def setting(row: Row) -> Cell:
+        return Cell(row["name"], "end of grid" * row["at_edge"])
+
+    columns = [
+        words("Fitted", "levels"),
+        Column("Best setting", setting, False),
+        *ERRORS,
+        DIFFERENCES[1],
+    ]
+    caption = (
+        "The best fixed setting. Errors are those of patients who did not choose it, and Δ is "
+        "paired with conventional."
+    )
+    rows = named(rows[rows["candidates"] > 1])
+    return tabulate(caption, rows, columns, "best", lambda row: row["model"], folded)
