@@ -38,7 +38,7 @@ class Sizing:
 # would all fall in the same few sets of a CPU's cache.
 SIZINGS = {
     "cpu": Sizing((520,), steps=256, step_growth=8, shard_rows=500_000, narrow_below=1000),
-    "gpu": Sizing((2048, 16_384, 65_536), steps=64, step_growth=2, shard_rows=2_000_000),
+    "gpu": Sizing((2048, 81_920), steps=256, step_growth=8, shard_rows=2_000_000),
 }
 
 
@@ -54,7 +54,9 @@ def blocks(
     history = packer.steps_before(np.minimum(packer.oldest + 1, cases.cut))[chosen]
     # Every sample waits for the lane that is slowest to reach it, so long records keep apart.
     count = np.maximum(cases.cut - packer.oldest, 2)[chosen]
-    order = np.lexsort((history, count, pattern, *sizes))
+    # Kinds run from short to long and back by turns, so that a batch across two is still alike.
+    kind = np.unique(pattern * (count.max() + 1) + count, return_inverse=True)[1]
+    order = np.lexsort((np.where(kind % 2, -history, history), kind, *sizes))
     bounds = np.flatnonzero(np.logical_or.reduce([starts(size) for size in sizes[:, order]]))
     for group in np.split(order, bounds[1:]):
         steps, levels, targets, periods = sizes[:, group[0]].tolist()

@@ -11,11 +11,13 @@ from tdmjax.errors import InputError
 from tdmjax.methods.base import Forecast, Method, forecast_batch
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
+from tdmjax.pk.simulate import STRIDE
 
 # The pass that is switched off would remove the barriers of `small_algebra.stored`.
 _COMPILER_OPTIONS = {
     "cpu": {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander"}
 }
+_STRIDES = {"cpu": 1, "gpu": 4}
 _TRACES = Counter[str]()
 
 
@@ -35,7 +37,11 @@ def compiled(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
     @wraps(function)
     def counted(*arguments: Any) -> Any:
         _TRACES[function.__name__] += 1
-        return function(*arguments)
+        token = STRIDE.set(_STRIDES[platform])
+        try:
+            return function(*arguments)
+        finally:
+            STRIDE.reset(token)
 
     return jax.jit(counted, compiler_options=_COMPILER_OPTIONS.get(platform))
 
@@ -46,7 +52,9 @@ def compilations() -> int:
 
 
 def place(arrays: Any, device: Any) -> Any:
-    """NumPy arrays moved to `device`, in double precision."""
+    """NumPy arrays moved to `device`, in double precision. A CPU uses them where they are."""
+    if device.platform == "cpu":
+        return arrays
     with jax.enable_x64(True):
         return jax.device_put(arrays, device)
 

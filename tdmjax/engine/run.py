@@ -60,7 +60,7 @@ def run_methods(
 def _run_alike(packer: Packer, outcomes: list[Outcome], device: Any) -> None:
     """Methods that need the same things share their batches."""
     schemes = list(dict.fromkeys(outcome.scheme for outcome in outcomes))
-    usable = np.flatnonzero(packer.histories.terms.status == Status.OK)
+    usable = np.flatnonzero(np.logical_or.reduce([o.status[0] == Status.OK for o in outcomes]))
     for batch in batches(packer, usable, schemes, device):
         spare = batch.active.sum() // _STRAGGLERS if len(usable) > 4 * len(batch.active) else 0
         for outcome in outcomes:

@@ -1,6 +1,8 @@
 """Concentrations along a case's history, for given random effects."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -20,6 +22,9 @@ State = TypeVar("State")
 # The timeline must know how long a dose can go on arriving, so an individual's lag and
 # bioavailability are held to this multiple of their typical values.
 DOSE_PARAMETER_CAP = 50.0
+
+STRIDE = ContextVar("stride", default=1)
+"""Steps in each turn of the loop. The engine raises it for a GPU, where a turn is costly."""
 
 
 def walk(
@@ -56,7 +61,17 @@ def walk_between(
     def one_step(index: Array, state: State) -> State:
         return on_step(state, jax.tree.map(lambda field: _row(field, index), steps))
 
-    return lax.fori_loop(begin, stop, one_step, state)
+    def one_stride(turn: Array, state: State) -> State:
+        for offset in range(stride):
+            index = begin + turn * stride + offset
+            state = jax.tree.map(partial(jnp.where, index < stop), one_step(index, state), state)
+        return state
+
+    if (stride := STRIDE.get()) == 1:
+        return lax.fori_loop(begin, stop, one_step, state)
+    return lax.fori_loop(
+        jnp.zeros_like(stop), (stop - begin + stride - 1) // stride, one_stride, state
+    )
 
 
 def _row(field: Array, index: Array) -> Array:
