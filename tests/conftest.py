@@ -15,3 +15,16 @@ def reference():
             pytest.fail(reason)
         pytest.skip(reason)
     return REFERENCE
+
+
+@pytest.fixture(scope="session")
+def example():
+    """The simulated cohort that ships with the project."""
+    return Path(__file__).parents[1] / "data" / "example.csv"
+
+
+def pytest_configure(config):
+    """Compiling takes most of the suite's time, so its processes share what they compile."""
+    cache = config.rootpath / ".pytest_cache" / "jax"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -34,8 +34,16 @@ def find_devices(kind: str) -> list[Any]:
 
 @cache
 def compiled(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
+    return jax.jit(
+        for_platform(function, platform), compiler_options=_COMPILER_OPTIONS.get(platform)
+    )
+
+
+def for_platform(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
+    """`function`, with its loops over steps in the form that suits `platform`."""
+
     @wraps(function)
-    def counted(*arguments: Any) -> Any:
+    def traced(*arguments: Any) -> Any:
         _TRACES[function.__name__] += 1
         token = STRIDE.set(_STRIDES[platform])
         try:
@@ -43,7 +51,7 @@ def compiled(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
         finally:
             STRIDE.reset(token)
 
-    return jax.jit(counted, compiler_options=_COMPILER_OPTIONS.get(platform))
+    return traced
 
 
 def compilations() -> int:

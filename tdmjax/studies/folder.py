@@ -3,59 +3,59 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tdmjax.errors import InputError
 
 MANIFEST = "manifest.json"
-_WORK = ".unfinished"
-_RESULTS = (MANIFEST, "report.html", "figures", "tables")
-_TABLES = (
-    "forecasts fits paths metrics comparisons best failures ranking strata lead_time regression "
-    "parameters predictions regimens characteristics occasions vpc forecast_sample etas eta_bins"
-)
+_WORK, _MOVING = ".unfinished", "moving.json"
+# Looked for before a run begins. Every other name is checked when the result is moved into view.
+_USUAL = ("forecasts.parquet", "metrics.parquet", "parameters.parquet", "report.html")
 
 
 class ResultFolder:
-    """Nothing of an earlier result is touched until the new one is complete."""
+    """An earlier result stays until the new one is complete, and no other file is ever touched."""
 
     def __init__(self, path: Path, overwrite: bool, source: Any = None) -> None:
         self.path, self.work, self.overwrite = path, path / _WORK, overwrite
         self.staged, self.shards = self.work / "result", self.work / "shards"
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file. Give a folder for the results.")
-        self._earlier = self._earlier_files()
-        if self._earlier and not overwrite:
+        self._ours = self._listed(path / MANIFEST) | self._listed(self.work / _MOVING)
+        if (path / MANIFEST).exists() and not overwrite:
             raise InputError(
-                f"{path} already holds {self._earlier[0].name}. "
-                "Choose another folder, or add --overwrite to replace that result."
+                f"{path} already holds a result. "
+                "Choose another folder, or add --overwrite to replace it."
             )
-        if isinstance(source, str | Path) and any(
-            Path(source).resolve().is_relative_to(file.resolve()) for file in self._earlier
-        ):
-            raise InputError(f"Results in {path} would replace the input. Choose another folder.")
-
-    def _earlier_files(self) -> list[Path]:
-        """The files that the manifest there lists, or without one, those with our names."""
-        if not (self.path / MANIFEST).exists():
-            names = [*_RESULTS, *(f"{table}.parquet" for table in _TABLES.split())]
-            taken = [self.path / name for name in names if (self.path / name).exists()]
-            if taken and not self.work.exists():
+        if isinstance(source, str | Path):
+            resolved = Path(source).resolve()
+            if resolved != path.resolve() and any(
+                file.resolve().is_relative_to(resolved) for file in self._ours
+            ):
                 raise InputError(
-                    f"{taken[0]} is in the way, and is no result of ours. Choose another folder."
+                    f"Results in {path} would replace the input. Choose another folder."
                 )
-            return []
+        self._require_room(path / name for name in _USUAL)
+
+    def _listed(self, record: Path) -> set[Path]:
         try:
-            listed = {MANIFEST, *json.loads((self.path / MANIFEST).read_bytes())["files"]}
-        except (ValueError, KeyError, TypeError):
-            raise InputError(
-                f"{self.path / MANIFEST} is not ours. Choose another folder."
-            ) from None
-        found = (file for file in self.path.iterdir() if file.name in listed)
-        return sorted(found, key=lambda file: file.name != MANIFEST)
+            names = json.loads(record.read_bytes())["files"] if record.exists() else []
+            inside = [name for name in names if ".." not in Path(name).parts]
+            return {self.path / name for name in inside if not Path(name).is_absolute()}
+        except (OSError, ValueError, KeyError, TypeError):
+            raise InputError(f"{record} is not ours. Choose another folder.") from None
+
+    def _require_room(self, places: Iterable[Path]) -> None:
+        for place in places:
+            for file in _files_under(place):
+                if file not in self._ours:
+                    raise InputError(
+                        f"{file} is in the way, and is no result of ours. "
+                        "Move it, or choose another folder."
+                    )
 
     @contextmanager
     def working(self, run: Mapping[str, Any]) -> Iterator[None]:
@@ -69,7 +69,7 @@ class ResultFolder:
                 "kept. Make room, or give access, and run the same command again."
             ) from error
         finally:
-            if not self._has_shards():
+            if not self._has_shards() and not (self.work / _MOVING).exists():
                 shutil.rmtree(self.work, ignore_errors=True)
 
     def _has_shards(self) -> bool:
@@ -84,7 +84,8 @@ class ResultFolder:
                 f"{self.path} holds an unfinished run that differs in: {changed}. Restore them to "
                 "resume it, add --overwrite to discard it, or choose another folder."
             )
-        shutil.rmtree(self.staged if earlier == run else self.work, ignore_errors=True)
+        for stale in [self.staged] if earlier == run else [self.staged, self.shards]:
+            shutil.rmtree(stale, ignore_errors=True)
         self.staged.mkdir(parents=True)
         self.shards.mkdir(exist_ok=True)
         write_atomically(record, json.dumps(run).encode())
@@ -97,17 +98,28 @@ class ResultFolder:
         for i, part in enumerate(parts):
             _put(part, target / f"part-{i:05}.parquet" if len(parts) > 1 else target)
 
-    def publish(self, manifest: Mapping[str, Any]) -> dict[str, Any]:
+    def publish(self, manifest: Mapping[str, Any]) -> None:
         """The old manifest goes first and the new one comes last: with one, a result is whole."""
-        files = sorted(self.staged.iterdir())
-        complete = {**manifest, "files": [file.name for file in files]}
-        write_atomically(self.work / MANIFEST, json.dumps(complete, indent=2).encode())
-        for file in [*self._earlier, *(self.path / file.name for file in files)]:
-            shutil.rmtree(file) if file.is_dir() else file.unlink(missing_ok=True)
-        for file in [*files, self.work / MANIFEST]:
-            file.replace(self.path / file.name)
+        names = [file.relative_to(self.staged).as_posix() for file in _files_under(self.staged)]
+        names = [*sorted(names), MANIFEST]
+        self._require_room(self.path / name for name in names)
+        (self.staged / MANIFEST).write_text(json.dumps({**manifest, "files": names}, indent=2))
+        old = [file.relative_to(self.path).as_posix() for file in self._ours]
+        write_atomically(self.work / _MOVING, json.dumps({"files": names + old}).encode())
+        for file in [self.path / MANIFEST, *self._ours]:
+            if not file.is_dir() and file.exists():
+                file.unlink()
+        for folder in {file.parent for file in self._ours} - {self.path}:
+            with suppress(OSError):  # it stays if the user has put something in it
+                folder.rmdir()
+        for name in names:
+            (self.path / name).parent.mkdir(exist_ok=True)
+            (self.staged / name).replace(self.path / name)
         shutil.rmtree(self.work)
-        return complete
+
+
+def _files_under(place: Path) -> list[Path]:
+    return [file for file in [place, *place.rglob("*")] if file.is_file()]
 
 
 def _put(source: Any, target: Path) -> None:

@@ -85,8 +85,7 @@ def load_result(folder: str | os.PathLike[str]) -> Result:
         ) from None
     if version > FORMAT_VERSION:
         raise InputError(f"{path} has result format {version}, from a later tdmjax. Upgrade it.")
-    tables = {
-        file.stem: sorted(file.glob("*.parquet")) if file.is_dir() else [file]
-        for file in (path / name for name in files if name.endswith(".parquet"))
-    }
+    tables: dict[str, list[Path]] = {}
+    for file in (Path(name) for name in files if name.endswith(".parquet")):
+        tables.setdefault(Path(file.parts[0]).stem, []).append(path / file)
     return Result(tables, manifest, path)
