@@ -50,5 +50,7 @@ class Histogram(NamedTuple):
 
 
 def _bulk(logs: Float[Array, "node ..."]) -> tuple[Array, Array]:
+    """The mean and mean deviation, after pulling in nodes at which next to no drug is left."""
+    logs = jnp.maximum(logs, logs.max(axis=0) - 8)
     middle = logs.mean(axis=0)
     return middle, jnp.abs(logs - middle).mean(axis=0)

@@ -44,7 +44,7 @@ class Frame(NamedTuple):
 def lattice_block(
     frame: Frame, block: Int[Array, ""], margin: float = MARGIN
 ) -> tuple[Float[Array, "eta node"], Float[Array, " node"]]:
-    """One block of nodes z, and the log of the volume that each stands for, up to a constant.
+    """One block of nodes z, and the log of each one's prior probability, up to a constant.
 
     The nodes spread wider than the frame, by a `margin` that the axes share.
     """
@@ -54,7 +54,8 @@ def lattice_block(
     scale = _UNIT_SD + margin / jnp.maximum(total(frame.free.astype(float)), 3)
     x = jnp.where(free, scale * jnp.log(cube / (1 - cube)), 0.0)
     z = frame.centre[:, None] + dot(frame.root.swapaxes(0, 1)[:, :, None], x[:, None])
-    return z, -total(jnp.where(free, jnp.log(4 * cube * (1 - cube)), 0.0))
+    log_volume = -total(jnp.where(free, jnp.log(4 * cube * (1 - cube)), 0.0))
+    return z, log_volume - dot(z, z) / 2
 
 
 def _unit_points(index: Int[Array, " node"], dimensions: int) -> Float[Array, "eta node"]:

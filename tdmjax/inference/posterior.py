@@ -22,7 +22,7 @@ from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import predict_levels, typical_eta
 from tdmjax.pk.small_algebra import dot, factorize, identity, total
 
-_MOST_ROUNDS = 16
+_MOST_ROUNDS = 60
 # Moments are trusted when the effective sample size is this share of the nodes.
 _TRUSTED_SHARE = 1 / 6
 _PILOT_MARGIN = 0.5
@@ -40,11 +40,13 @@ class Location(NamedTuple):
 
     Attributes
     ----------
+    power : the frame fits prior x likelihood^power, which at 1 is the posterior.
     height : the largest log weight seen, to take off before exponentiating.
     rounds_left : how many more times the frame may move; 0 once it has settled.
     """
 
     frame: Frame
+    power: Float[Array, ""]
     height: Float[Array, ""]
     rounds_left: Int[Array, ""]
 
@@ -61,10 +63,12 @@ def posterior_nodes(
     model, case = with_full_likelihood(model, case)
     if support is None:
         frame = locate(model, case, prior_location(model, case)).frame
-        z, log_weight = _weighed_lattice(model, case, frame, count or 4 * pilot_size(model), MARGIN)
-        return Nodes(model.eta(z), jax.nn.softmax(log_weight, axis=0))
+        z, prior, data = _weighed_lattice(
+            model, case, frame, count or 4 * pilot_size(model), MARGIN
+        )
+        return Nodes(model.eta(z), jax.nn.softmax(prior + data, axis=0))
     eta, prior = (jnp.reshape(values, values.shape + (1,) * case.fold.ndim) for values in support)
-    log_weight = jnp.log(prior) + _log_likelihood(model, case, predict_levels(model, case, eta))
+    log_weight = jnp.log(prior) + log_likelihood(model, case, predict_levels(model, case, eta))
     weight = jax.nn.softmax(log_weight, axis=0)
     return Nodes(jnp.broadcast_to(eta, (len(eta), *weight.shape)), weight)
 
@@ -75,15 +79,8 @@ def with_full_likelihood(model: NumericModel, case: Case) -> tuple[NumericModel,
     return replace(model, likelihood=jnp.ones(())), without_impossible_levels(model, case, typical)
 
 
-def log_density(
-    model: NumericModel, case: Case, z: Float[Array, "eta node"], levels: Float[Array, "level node"]
-) -> Float[Array, " node"]:
-    """-J(z) / 2, given the `levels` that z predicts."""
-    return _log_likelihood(model, case, levels) - dot(z, z) / 2
-
-
-def _log_likelihood(model: NumericModel, case: Case, levels: Array) -> Array:
-    """A node so far out that the model breaks down there has no weight."""
+def log_likelihood(model: NumericModel, case: Case, levels: Float[Array, "level node"]) -> Array:
+    """Of nodes that predict these `levels`. One so far out that the model fails has none."""
     deviance = total(level_deviances(model, case, levels))
     return jnp.where(jnp.isnan(deviance), -jnp.inf, -deviance / 2)
 
@@ -98,20 +95,21 @@ def prior_location(model: NumericModel, case: Case) -> Location:
     zero = typical_eta(model, case)
     frame = Frame(zero, identity(zero) + zero, _free_axes(model, case))
     rounds = jnp.where(case.levels.used.any(axis=0), _MOST_ROUNDS, 0).astype(jnp.int32)
-    return Location(frame, zero[0], rounds)
+    return Location(frame, zero[0], zero[0], rounds)
 
 
 def locate(model: NumericModel, case: Case, start: Location) -> Location:
-    """Move the frame to the posterior, in as many rounds as each case needs."""
+    """Move the frame toward the posterior, for as long as enough of its nodes stay in play.
+
+    Where one frame cannot fit closely, as over two narrow peaks, it stays wide.
+    """
 
     def one_round(old: Location) -> Location:
-        z, log_weight = _weighed_lattice(model, case, old.frame, pilot_size(model), _PILOT_MARGIN)
-        height, moving = log_weight.max(axis=0), old.rounds_left > 0
-        weight, tempered = _tempered(log_weight - height, moving)
-        new = Location(
-            _matched(old.frame.free, z, weight), height, tempered * (old.rounds_left - 1)
-        )
-        return jax.tree.map(lambda a, b: jnp.where(moving, a, b), new, old)
+        z, prior, data = _weighed_lattice(model, case, old.frame, pilot_size(model), _PILOT_MARGIN)
+        weight, power, sound = _tempered(prior, data, old.power, old.rounds_left > 0)
+        new = _matched(old.frame.free, z, weight), power, (prior + data).max(axis=0)
+        kept = jax.tree.map(lambda a, b: jnp.where(sound, a, b), new, old[:3])
+        return Location._make([*kept, (sound & (power < 1)) * (old.rounds_left - 1)])
 
     return lax.while_loop(lambda location: location.rounds_left.any(), one_round, start)
 
@@ -127,33 +125,35 @@ def _free_axes(model: NumericModel, case: Case) -> Bool[Array, " eta"]:
 
 def _weighed_lattice(
     model: NumericModel, case: Case, frame: Frame, count: int, margin: float
-) -> tuple[Float[Array, "eta node"], Float[Array, " node"]]:
-    def weigh(block: Int[Array, ""]) -> tuple[Array, Array]:
-        z, log_volume = lattice_block(frame, block, margin)
+) -> tuple[Float[Array, "eta node"], Float[Array, " node"], Float[Array, " node"]]:
+    """Nodes z, and the logarithms of their prior weight and of their likelihood."""
+
+    def weigh(block: Int[Array, ""]) -> tuple[Array, Array, Array]:
+        z, prior = lattice_block(frame, block, margin)
         levels = predict_levels(model, case, model.eta(z))
-        return z.swapaxes(0, 1), log_volume + log_density(model, case, z, levels)
+        return z.swapaxes(0, 1), prior, log_likelihood(model, case, levels)
 
-    z, log_weight = (lax.collapse(v, 0, 2) for v in lax.map(weigh, jnp.arange(count // BLOCK)))
-    return z.swapaxes(0, 1), log_weight
+    z, prior, data = (lax.collapse(v, 0, 2) for v in lax.map(weigh, jnp.arange(count // BLOCK)))
+    return z.swapaxes(0, 1), prior, data
 
 
-def _tempered(log_weight: Array, wanted: Array) -> tuple[Float[Array, " node"], Bool[Array, ""]]:
-    """Weights raised to the largest power 1, 1/2, 1/4... that leaves enough nodes in play.
+def _tempered(prior: Array, data: Array, reached: Array, wanted: Array) -> tuple[Array, ...]:
+    """Weights with the likelihood raised to a power, that power, and whether they can be trusted.
 
-    They describe a distribution part of the way from the frame to the posterior. Also whether the
-    power is below 1.
+    The power is 1 if that leaves enough nodes in play. Otherwise it goes a half, a quarter, and so
+    on, of the way to 1 from the power already `reached`.
     """
 
-    def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        _, power, too_few = state
-        power = jnp.where(too_few, power / 2, power)
-        weight = jnp.exp(power * log_weight)
-        effective = total(weight) ** 2 / dot(weight, weight)
-        return weight, power, wanted & (effective < _TRUSTED_SHARE * len(weight)) & (power > 1e-12)
+    def halve(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        _, stride, _, trying = state
+        stride = jnp.where(trying, stride / 2, stride)
+        weight = jax.nn.softmax(prior + (1 - (1 - stride) * (1 - reached)) * data, axis=0)
+        sound = wanted & (dot(weight, weight) * _TRUSTED_SHARE * len(weight) < 1)
+        return weight, stride, sound, wanted & ~sound & (stride > reached / 64 + 1e-12)
 
-    start = log_weight, jnp.full(wanted.shape, 2.0), wanted
-    weight, power, _ = lax.while_loop(lambda state: state[2].any(), halve, start)
-    return weight / total(weight), power < 1
+    start: tuple[Array, ...] = prior, jnp.full(wanted.shape, 2.0), wanted, wanted
+    weight, stride, sound, _ = lax.while_loop(lambda state: state[3].any(), halve, start)
+    return weight, 1 - (1 - stride) * (1 - reached), sound
 
 
 def _matched(free: Array, z: Float[Array, "eta node"], weight: Float[Array, " node"]) -> Frame:

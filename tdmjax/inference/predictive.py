@@ -19,7 +19,7 @@ from tdmjax.inference.objective import LOWEST_CONCENTRATION
 from tdmjax.inference.posterior import (
     Location,
     locate,
-    log_density,
+    log_likelihood,
     pilot_size,
     posterior_nodes,
     prior_location,
@@ -34,6 +34,8 @@ from tdmjax.pk.small_algebra import dot, stored, total
 
 TOLERANCE = 0.005
 """Nodes are doubled until the estimated relative error of the mean is below this."""
+
+_FEWEST_FOR_PEAKS = 2048
 
 
 class Predictive(NamedTuple):
@@ -130,7 +132,8 @@ def _double(model: NumericModel, case: Case, old: _Progress) -> _Progress:
         jnp.where(old.running, end, old.blocks),
         jnp.where(old.running, error, old.error),
     )
-    running = old.running & (error > TOLERANCE) & (end * BLOCK < MOST_NODES)
+    too_few = _may_have_peaks(location) & (end * BLOCK < _FEWEST_FOR_PEAKS)
+    running = old.running & ((error > TOLERANCE) | too_few) & (end * BLOCK < MOST_NODES)
     return _Progress(location, sums, blocks, error, running)
 
 
@@ -139,15 +142,21 @@ def _fewest_nodes(model: NumericModel) -> int:
     return pilot_size(model) * (1 if pilot_size(model) == 2 * BLOCK else 4)
 
 
+def _may_have_peaks(location: Location) -> Bool[Array, ""]:
+    """Whether the frame could not be drawn in all the way, or ended wider than the prior."""
+    variances = (location.frame.root**2).sum(axis=1)
+    return (location.power < 1) | (variances > 1.5).any(axis=0)
+
+
 def _simulate(
     model: NumericModel, case: Case, location: Location, block: Array
 ) -> tuple[Float[Array, "eta node"], Float[Array, " node"], Float[Array, "node target"]]:
     """One walk through the history gives both the nodes' weights and their forecasts."""
-    z, log_volume = lattice_block(location.frame, block)
+    z, prior = lattice_block(location.frame, block)
     samples = jax.tree.map(lambda *both: jnp.concatenate(both), case.levels.samples, case.targets)
     predictions = concentrations(model, case.steps, samples, model.eta(z))
     levels, targets = jnp.split(predictions, [len(case.levels.used)])
-    weight = jnp.exp(log_volume + log_density(model, case, z, levels) - location.height)
+    weight = jnp.exp(prior + log_likelihood(model, case, levels) - location.height)
     return z, weight, targets.swapaxes(0, 1)
 
 

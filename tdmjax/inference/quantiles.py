@@ -10,13 +10,13 @@ from scipy.special import logit, ndtr
 
 from tdmjax.inference.objective import LOWEST_CONCENTRATION
 from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.residual_error import from_error_scale, on_error_scale, variance
+from tdmjax.pk.residual_error import from_error_scale, variance
 from tdmjax.pk.small_algebra import dot, total
 
 # The search for a quantile ends with a Newton step from this near, in log odds.
 _NEAR = 0.05
 _MOST_STEPS = 60
-_WINDOW = np.linspace(-3.5, 3.5, 9)
+_WINDOW = np.linspace(-28, 28, 9)  # in normal scores, once divided by the number of nodes
 # The log odds of Phi(x) as a x + b x^3 + c x^5, fitted here. It is within 0.00006 of Phi, and one
 # exponential gives both it and the density.
 _NORMAL_LOG_ODDS = (1.594942, 0.074206, -0.000744)
@@ -71,7 +71,7 @@ def binned_quantiles(
     Few nodes make a ragged distribution function. So each answer is a geometric mean of quantiles
     at scores on either side, which leaves those of a log-normal distribution as they are.
     """
-    offsets = _leading(_WINDOW, atoms.weight)[:, None] * lax.rsqrt(nodes.astype(float))
+    offsets = _leading(_WINDOW, atoms.weight)[:, None] / nodes
     probabilities = _normal(_leading(scores, atoms.weight) + offsets)[0]
     return jnp.exp(jnp.log(_evenly_spread(atoms, probabilities)).mean(axis=0))
 
@@ -96,9 +96,11 @@ def measured_quantiles(
     An additive error can reach below zero, where no assay does; such a quantile is 0.
     """
     true = atoms.mean + LOWEST_CONCENTRATION
-    centre = on_error_scale(model, true)
-    within = on_error_scale(model, true + atoms.sd) - centre
-    sd = jnp.sqrt(variance(model, true) + within**2)
+    centre, within = true, atoms.sd**2
+    if model.error_form == "log":
+        within = jnp.log1p(within / true**2)
+        centre = jnp.log(true) - within / 2
+    sd = jnp.sqrt(variance(model, true) + within)
     quantiles = _mixture_quantiles(atoms.weight, centre, sd, scores)
     return jnp.maximum(from_error_scale(model, quantiles), 0.0)
 

@@ -29,7 +29,7 @@ def while_due(
     def one_group(state: State) -> State:
         if not case.fold.ndim:
             return work(case, state)
-        lanes = _first(due(state), -(-len(case.fold) // _GROUPS))
+        lanes = _first(due(state), max(len(case.fold) // _GROUPS, 8))
 
         def take(field: Array, axis: int | None = -1) -> Array:
             return field if axis is None else field.at[..., lanes].get(mode="promise_in_bounds")

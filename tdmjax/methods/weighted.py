@@ -26,9 +26,9 @@ FEWEST_PATIENTS = 20
 """With fewer than this to learn from, a fit is not trained."""
 
 # The squared bias counts this many times over, besides its share of the mean squared error.
-_BIAS_PENALTY = 1.0
+_BIAS_PENALTY = 1.5
 # Divided by the number of patients, as a prior would be, this draws the weight toward 0.5.
-_SIZE_PENALTY = 0.3
+_SIZE_PENALTY = 12.0
 
 
 class _Examples(NamedTuple):
@@ -125,7 +125,7 @@ def _fit(examples: _Examples, run: Runner) -> Learned:
     if patients < FEWEST_PATIENTS:
         return _constant(0.0, trained=False, patients=patients)
     scaling = _scaling(examples.features)
-    table = inputs(examples.features, *(array[:, None] for array in scaling.values()), np)
+    table = inputs(examples.features, scaling["centre"][:, None], scaling["scale"][:, None], np)
     draws = np.random.default_rng(0).permutation(STEPS * BATCH).reshape(STEPS, BATCH)
     draws = draws * len(examples.patient) // draws.size  # every example equally often
     batches = (values[:, draws].swapaxes(0, 1) for values in (table, examples.errors))

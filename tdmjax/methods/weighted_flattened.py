@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from tdmjax.inference.map import fit_map
 from tdmjax.methods.base import Columns, Forecast, Label, Needs
@@ -57,6 +57,6 @@ class WeightedFlattened:
         return case._replace(levels=case.levels._replace(used=case.levels.used & allowed & trained))
 
 
-def _own_fit(by_fit: Array, fold: Array) -> Array:
+def _own_fit(by_fit: ArrayLike, fold: Array) -> Array:
     """The numbers of the fit that left out this fold, with any axis of cases last."""
-    return jnp.moveaxis(by_fit, 0, -1)[..., fold % len(by_fit)]
+    return jnp.take(jnp.moveaxis(by_fit, 0, -1), fold, axis=-1, mode="wrap")

@@ -18,7 +18,7 @@ LOG_ODDS = np.log(200) * np.array([-1, -0.6, -0.35, -0.15, 0, 0.15, 0.35, 0.6, 1
 STEPS, BATCH = 300, 256
 _HIDDEN = 8
 _LEARNING_RATE = 0.03
-# A feature counts as at most this many SDs from its mean, so that no odd patient is extrapolated to.
+# A feature counts as at most this many SDs from its mean, which keeps extrapolation short.
 _FARTHEST = 3.0
 
 
@@ -40,13 +40,13 @@ class Network(NamedTuple):
 
 
 class Penalties(NamedTuple):
-    """What the loss adds to the mean squared relative error: multiples of bias^2 and of |network|^2."""
+    """The multiples of bias^2 and |network|^2 that are added to the mean squared error."""
 
     bias: float
     size: float
 
 
-def inputs(features: Array, centre: Array, scale: Array, xp: Any = jnp) -> Array:
+def inputs(features: Any, centre: Any, scale: Any, xp: Any = jnp) -> Any:
     """A constant, then the features in SDs from their means. An unknown one is at its mean."""
     scores = xp.clip((features - centre) / scale, -_FARTHEST, _FARTHEST)
     return xp.concatenate([xp.ones_like(scores[:1]), xp.nan_to_num(scores)])
