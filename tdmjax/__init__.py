@@ -9,6 +9,7 @@ from typing import Any
 _HOMES = {
     "commands.study": "study sweep",
     "commands.fit": "fit",
+    "commands.plot": "plot_patient",
     "commands.train": "train",
     "commands.score": "score",
     "commands.check": "check",

@@ -25,6 +25,7 @@ from tdmjax.cli.options import with_options
 from tdmjax.errors import InputError
 from tdmjax.simulation.options import SimulationOptions
 from tdmjax.studies import settings as kinds
+from tdmjax.studies.plot_settings import PlotSettings
 
 app = typer.Typer(
     help="Forecasting studies for therapeutic drug monitoring. A research tool, not dosing advice.",
@@ -141,6 +142,17 @@ def score(
 ) -> None:
     """Evaluate a forecast table, ours or another program's."""
     summaries.study(_run("score", forecasts, settings))
+
+
+@app.command()
+@with_options(PlotSettings)
+def plot(cohort: CohortArgument, **settings: Any) -> None:
+    """Draw one patient: doses, levels, each method's forecast, and clearance."""
+    if not settings["out"]:
+        raise InputError("out: required. Name the picture, as in --out patient.svg.")
+    with _progress() as progress:
+        tdmjax.plot_patient(cohort, progress=progress, **_merged(settings, None))
+    print(f"Wrote {settings['out']}.")
 
 
 @app.command()

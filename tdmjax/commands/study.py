@@ -83,7 +83,7 @@ def _tables(run: Run, kind: type[StudyJob], evaluator: Any) -> dict[str, Any]:
     sample = forecast_cases(run.survey.sample, settings)
     _require_sense(run, sample)
     plan = make_plan(settings, describe_targets(sample, list(sample.cohort.covariates)))
-    entrants = [_entrant(run, model, sample) for model in run.models]
+    entrants = [entrant(run, model, sample) for model in run.models]
     key = highest_key(sample.cohort.courses["patient_key"], SAMPLED_PATIENTS)
     finished = run.compute(
         kind(entrants, settings.levels, case_options(settings), plan, settings.average_models, key)
@@ -131,7 +131,8 @@ def _nothing_to_forecast(run: Run, has_cases: bool) -> InputError:
     )
 
 
-def _entrant(run: Run, model: PopulationModel, sample: Cases) -> Entrant:
+def entrant(run: Run, model: PopulationModel, sample: Cases) -> Entrant:
+    """`model` with the run's methods, the learned ones trained on `sample` or read from a file."""
     settings, methods = run.settings, fixed_methods(model, run.settings)
     saved = _saved(run, model)
     for learner in learners(model, settings):

@@ -16,6 +16,7 @@ from tdmjax.report.wording import Row, counted, listed, number, stated
 from tdmjax.studies.result import Result
 
 _MOST_RIVALS = 4
+_LEARNED = "weighted-flattened"
 
 
 class Answer(NamedTuple):
@@ -30,7 +31,8 @@ def answer(result: Result) -> Answer:
         found = _of_sweep(best, result)
     else:
         found = _of_ranking(named(standings(result)), result)
-    return found._replace(paragraphs=[*filter(None, [*found.paragraphs, _flattening(result)])])
+        found.paragraphs.append(_flattening(result, focus(result, None)))
+    return found._replace(paragraphs=[*filter(None, found.paragraphs)])
 
 
 def _of_ranking(ranking: pd.DataFrame, result: Result) -> Answer:
@@ -49,6 +51,8 @@ def _of_ranking(ranking: pd.DataFrame, result: Result) -> Answer:
         caveat = "The methods were not ranked on shared levels, so their errors may not compare."
         return Answer(f"{who} had the lowest rRMSE.", [f"{scores} {caveat}"])
     verdict, certainty = _verdict(top, rivals, ranking)
+    if len(rivals) < len(others) and top["name"] != top["method"]:
+        certainty += " Its setting was chosen on these same patients, which flatters it."
     return Answer(f"{who} {verdict}.", [f"{scores} {_margin(top, rivals)}", certainty])
 
 
@@ -124,7 +128,11 @@ def _of_sweep(best: pd.DataFrame, result: Result) -> Answer:
         text += f": {_against(top)} against conventional." if pd.notna(top["rrmse_diff"]) else "."
     caveat = "A sweep does not rank models on shared levels, as a study does."
     headline = f"The best setting was {top['name']} with {top['model']}{_gain(top)}."
-    return Answer(headline, [text, caveat * (best["model"].nunique() > 1)])
+    flattening = _flattening(result, focus(result, top["model"]))
+    repeats = top["method"] == "flattened" and not (result.metrics["method"] == _LEARNED).any()
+    return Answer(
+        headline, [text, flattening * (not repeats), caveat * (best["model"].nunique() > 1)]
+    )
 
 
 def _gain(row: Row) -> str:
@@ -141,13 +149,12 @@ def _against(row: Row) -> str:
     return stated(row, "rrmse_diff", " points", "+.1f")
 
 
-def _flattening(result: Result) -> str:
+def _flattening(result: Result, chosen: dict[str, str]) -> str:
     """The learned weight, never without the best fixed coefficient beside it."""
-    chosen = focus(result, None)
-    learned = where(result.comparisons, method="weighted-flattened", **chosen)
+    learned = where(result.comparisons, method=_LEARNED, **chosen)
     fixed = where(optional(result, "best"), method="flattened", **chosen)
     learned, fixed = (rows.dropna(subset="rrmse_diff") for rows in (learned, fixed))
-    if learned.empty and (fixed.empty or result.manifest["command"] == "sweep"):
+    if learned.empty and fixed.empty:
         return ""
     changes = [f"the learned weight changed rRMSE by {_against(r)}" for _, r in learned.iterrows()]
     changes += [

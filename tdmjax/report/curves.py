@@ -23,7 +23,7 @@ from tdmjax.report.selection import (
 )
 from tdmjax.studies.result import Result
 
-FEWEST_LEVELS = 10
+FEWEST_LEVELS = 5
 
 _ERRORS = {"rbias": "rBias (%)", "rrmse": "rRMSE (%)"}
 _DASHES = {"all": "-", "peak": (0, (5, 1.5)), "mid": (0, (1, 1.5)), "trough": (0, (5, 1.5, 1, 1.5))}

@@ -175,12 +175,17 @@ def _simulated(percentile: int) -> tuple[str, float]:
 
 
 def _percentiles(axes: Axes, rows: pd.DataFrame) -> None:
+    """Correcting by a prediction near zero gives huge values, which must not set the scale."""
+    highest = rows[["observed", "high"]].to_numpy().max()
+    top = min(1.05 * highest, 4 * where(rows, percentile=50)["simulated"].max())
+    beyond = rows["time"][rows["observed"] > top].unique()
+    axes.plot(beyond, np.full(len(beyond), top), "^", color=canvas.INK, ms=4.5, clip_on=False)
     for percentile in rows["percentile"].unique():
         own = where(rows, percentile=percentile)
         edges = _bin_edges(own)
         _rectangles(axes, edges[:-1], edges[1:], own["low"], own["high"], _simulated(percentile))
         axes.plot(own["time"].to_numpy(), own["observed"].to_numpy(), **_observed(percentile))
-    axes.set(xlim=(0, None), ylim=(0, None))
+    axes.set(xlim=(0, None), ylim=(0, top))
 
 
 def _bin_edges(bins: pd.DataFrame) -> np.ndarray:

@@ -28,9 +28,10 @@ class _Panel(NamedTuple):
 _ERRORS = (_Panel("rbias", "rBias (%)", 0), _Panel("rrmse", "rRMSE (%)"))
 
 
-def forest(result: Result, model: str | None = None) -> Figure:
-    """rBias and rRMSE by method and scheme. The default is the leading model."""
-    return _by_method(result, scored(result), model, _ERRORS)
+def forest(result: Result, model: str | None = None, levels: str | None = None) -> Figure:
+    """rBias and rRMSE by method, under every scheme or under one. Default: the leading model."""
+    focus(result, model, levels)
+    return _by_method(result, where(scored(result), levels=levels), model, _ERRORS)
 
 
 def differences(result: Result, model: str | None = None) -> Figure:

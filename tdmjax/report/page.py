@@ -54,8 +54,19 @@ def _page(result: Result, content: Mapping[str, Any]) -> str:
         summary=summary(result),
         sections=content,
         manifest=result.manifest,
+        notices=_notices(result.manifest),
         remarks=_remarks(result.manifest.get("cohort", {})),
     )
+
+
+def _notices(manifest: Mapping[str, Any]) -> list[str]:
+    """A notice that several models have is given once."""
+    models: dict[str, list[str]] = {}
+    for notice in manifest["notices"]:
+        model, _, text = notice.partition(": ")
+        is_models = model in manifest["models"]
+        models.setdefault(text if is_models else notice, []).extend([model] * is_models)
+    return [f"{', '.join(names)}: " * bool(names) + text for text, names in models.items()]
 
 
 def _remarks(cohort: Mapping[str, Any]) -> list[str]:

@@ -56,6 +56,8 @@ def sections(result: Result) -> dict[str, list[Block]]:
         "Failures": _failures,
         "Methods": methods_text,
     }
+    if result.manifest["command"] == "sweep":
+        writers = {"Fixed settings": _settings, **writers}
     written = {title: _blocks(writer, result) for title, writer in writers.items()}
     return {title: blocks for title, blocks in written.items() if blocks}
 
@@ -87,7 +89,8 @@ def summary(result: Result) -> Table | None:
         f"{chosen['model']}, {by_scheme(chosen)}. {_intervals(result, 'Brackets')}Δ is paired with "
         "conventional. A fixed setting is the best on these same patients."
     )
-    rows = rows[rows["n"] > 0].sort_values("rrmse").head(_MOST_SUMMARISED)
+    rows = rows[rows["n"] > 0].assign(unranked=lambda rows: rows["method"] == "first-order")
+    rows = rows.sort_values(["unranked", "rrmse"]).head(_MOST_SUMMARISED)
     return (
         tabulate(caption, rows, [METHOD, LEVELS, *ERRORS, DIFFERENCES[1]])
         if len(rows) > 1
@@ -246,7 +249,8 @@ def _model_checks(result: Result) -> Iterator[Block]:
     caption = (
         "Prediction-corrected visual predictive check. Boxes hold 95% of each percentile over "
         f"{REPLICATES} cohorts simulated from the model, with these doses and covariates. A point "
-        "outside its box is a sign of misfit. Censored levels are left out."
+        "outside its box is a sign of misfit. A triangle marks one above the scale. Censored "
+        "levels are left out."
     )
     yield _picture(diagnostics.vpc, result, caption + _sampled(result, "vpc"))
     caption = (

@@ -79,7 +79,7 @@ def models_in_order(result: Result) -> list[str]:
     return sorted(models, key=lambda model: model not in real)
 
 
-def method_name(method: str, flat_coef: float, process_variance: float) -> str:
+def method_name(method: str, flat_coef: float | None, process_variance: float | None) -> str:
     """A method with its setting, as in "flattened 0.125" or "kalman q=0.01"."""
     coefficient = "" if method == "conventional" or pd.isna(flat_coef) else f" {flat_coef:.3g}"
     return (

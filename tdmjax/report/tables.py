@@ -172,7 +172,7 @@ def regression(rows: pd.DataFrame, response: str, caption: str, folded: bool) ->
 def _term(row: Row) -> Cell:
     names = {"lead_time": "lead time", "AGE": "age", "WT": "weight", "SCR": "creatinine"}
     unit = "" if pd.isna(row["unit"]) else f", per {row['unit']}"
-    return Cell(names.get(row["term"], row["term"]) + unit)
+    return Cell(f"{names.get(row['term'], row['term'])}{unit}")
 
 
 def _variable(row: Row) -> str:

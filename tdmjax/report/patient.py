@@ -1,0 +1,102 @@
+"""The plot of one patient: doses, each method's curve among the levels, and clearance."""
+
+import numpy as np
+import pandas as pd
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from tdmjax.evaluation.variants import method_order
+from tdmjax.report import canvas
+from tdmjax.report.canvas import Look, plain
+from tdmjax.report.selection import method_name
+from tdmjax.status import Status
+from tdmjax.studies.course_curves import Course, Curve
+
+_POINT: Look = {"linestyle": "none", "marker": "o", "ms": 4.6, "mew": 0.9, "zorder": 4}
+_ROLES: dict[str, Look] = {
+    "earlier": _POINT | {"mfc": canvas.FAINT, "mec": canvas.MUTED},
+    "fitted": _POINT | {"mfc": canvas.INK, "mec": canvas.INK},
+    "forecast": _POINT | {"mfc": "white", "mec": canvas.INK},
+}
+_ROLE_NAMES = {
+    "earlier": "level not fitted",
+    "fitted": "level fitted",
+    "forecast": "level to forecast",
+}
+_CENSORED: Look = _POINT | {"marker": "_", "ms": 11, "color": canvas.INK}
+_CUTOFF: Look = {"color": canvas.MUTED, "linewidth": 0.8, "linestyle": (0, (4, 2))}
+
+
+def patient_figure(course: Course) -> Figure:
+    """One panel for each method, all on the same scales."""
+    curves = sorted(course.curves, key=lambda curve: method_order(*curve.label))
+    styles = canvas.method_styles(curve.label.method for curve in curves)
+    heights = [0.5, *[float(np.clip(3.6 / max(len(curves), 1), 0.85, 2))] * len(curves), 0.95]
+    figure, axes = canvas.panels(heights, 1, gaps=(0, 0.27), legend=_legend(course), titled=True)
+    doses = course.doses
+    strokes = canvas.uprights(doses["time"], 0 * doses["amount"], doses["amount"])
+    axes[0].plot(*strokes, color=canvas.MUTED, linewidth=1.4, solid_capstyle="butt")
+    canvas.label(axes[0], y="mg", title="Doses")
+    for panel, curve in zip(axes[1:-1], curves, strict=True):
+        _method(panel, curve, course.levels, styles[curve.label.method].colour)
+        panel.set_ylim(0, _highest(course))
+    _clearance(axes[-1], course)
+    for panel in axes:
+        panel.axvline(course.cutoff, **_CUTOFF)
+        panel.set(
+            xlim=np.array([-0.01, 1.02]) * course.levels["time"].max(),
+            ylim=(0, panel.get_ylim()[1]),
+        )
+        panel.yaxis.set_major_locator(
+            MaxNLocator(2 if panel is axes[0] else 4, steps=[1, 2, 5, 10])
+        )
+        panel.tick_params(labelbottom=panel is axes[-1])
+    return figure
+
+
+def _legend(course: Course) -> list[tuple[str, Artist]]:
+    roles = {role for curve in course.curves for role in curve.roles}
+    keys = [(_ROLE_NAMES[role], _ROLES[role]) for role in _ROLES if role in roles]
+    keys += [("censored", _CENSORED)] * bool(course.levels["censored"].any())
+    lines: list[tuple[str, Artist]] = [(text, Line2D([], [], **look)) for text, look in keys]
+    band = Patch(color=canvas.MUTED, alpha=0.25, linewidth=0)
+    has_band = any("lower" in curve.forecast for curve in course.curves)
+    return [*lines, ("cut-off", Line2D([], [], **_CUTOFF)), *[("90% interval", band)] * has_band]
+
+
+def _highest(course: Course) -> float:
+    """Room for every curve, unless one is wild."""
+    frames = [frame for curve in course.curves for frame in (curve.forecast, curve.fit)]
+    drawn = pd.concat([course.levels[["level"]], *frames]).filter(["level", "upper"]).max().max()
+    return 1.08 * max(min(drawn, 4 * course.levels["level"].max()), 1e-3)
+
+
+def _method(axes: Axes, curve: Curve, levels: pd.DataFrame, colour: str) -> None:
+    forecast = curve.forecast
+    if curve.fit is not None:
+        axes.plot(curve.fit["time"], curve.fit["level"], color=colour, linewidth=0.7, alpha=0.55)
+    axes.plot(forecast["time"], forecast["level"], color=colour, linewidth=1.1)
+    if "lower" in forecast:
+        limits = forecast["lower"], forecast["upper"]
+        axes.fill_between(forecast["time"], *limits, color=colour, alpha=0.2, linewidth=0)
+    groups = [(levels[curve.roles == role], look) for role, look in _ROLES.items()]
+    for rows, look in [*groups, (levels[levels["censored"]], _CENSORED)]:
+        axes.plot(rows["time"], rows["level"], **look)
+    failure = "" if curve.status == Status.OK else f": no forecast ({curve.status.label})"
+    canvas.label(axes, y="mg/L", title=plain(method_name(*curve.label)) + failure)
+
+
+def _clearance(axes: Axes, course: Course) -> None:
+    typical, title = course.typical, "Clearance: typical for these covariates (line)"
+    axes.step(typical["time"], typical["clearance"], where="post", color=canvas.MUTED, linewidth=1)
+    if (path := course.filtered) is not None:
+        style = canvas.method_styles(())["kalman"]
+        limits = canvas.uprights(path["time"], path["clearance_lower"], path["clearance_upper"])
+        axes.plot(*limits, color=style.colour, linewidth=1)
+        axes.plot(path["time"], path["clearance"], linestyle="none", **style.marks())
+        title += ", and filtered after each level, with 90% intervals"
+    canvas.label(axes, "Time from the first record (h)", "L/h", title)
