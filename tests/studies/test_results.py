@@ -13,7 +13,8 @@ QUICK = {"model": "le2014", "methods": "population", "report": False}
 PROMISED = {
     "forecasts": "id patient occasion time observed lead_time model method flat_coef levels "
     "n_levels forecast lower upper status",
-    "fits": "id occasion model method flat_coef levels eta_CL eta_V objective weight status k V AUC24",
+    "fits": "id occasion model method flat_coef levels eta_CL eta_V objective weight status "
+    "k V AUC24",
     "metrics": "model method flat_coef levels n patients failed rbias rbias_low rbias_high rrmse "
     "rrmse_low rrmse_high",
     "comparisons": "model method flat_coef levels",
@@ -143,7 +144,7 @@ def test_a_study_file_declares_a_study(example, tmp_path):
     assert tdmjax.check(file).passed
     file.write_text(lines + "bootstraps = 10")
     with pytest.raises(
-        tdmjax.InputError, match="bootstraps: no such setting. Did you mean bootstrap"
+        tdmjax.InputError, match=r"bootstraps: no such setting\. Did you mean bootstrap"
     ):
         tdmjax.study(file)
 

@@ -14,7 +14,7 @@ import tdmjax
 from tdmjax.studies import shards
 
 SETTINGS = {"model": "le2014", "methods": "population,conventional,flattened", "report": False}
-SHARDED = SETTINGS | {"shard_rows": 1200}
+SHARDED = SETTINGS | {"shard_rows": 400}
 KEYS = ["id", "method", "flat_coef", "levels", "target"]
 
 
@@ -62,7 +62,7 @@ def test_a_cohort_too_large_to_keep_is_read_twice(example, whole, monkeypatch):
 
 def test_a_sweep_in_shards_gives_the_metrics_of_a_study(example, whole):
     coefs = whole.manifest["settings"]["flat_coefs"]
-    swept = tdmjax.sweep(example, "le2014", flat_coefs=coefs, shard_rows=1200).metrics
+    swept = tdmjax.sweep(example, "le2014", flat_coefs=coefs, shard_rows=400).metrics
     expected = whole.metrics.query("method != 'population'").reset_index(drop=True)
     assert_frame_equal(swept, expected[swept.columns], rtol=1e-6)
 
