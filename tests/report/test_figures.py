@@ -1,0 +1,75 @@
+import itertools
+
+import matplotlib as mpl
+import numpy as np
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
+
+import tdmjax
+from tdmjax import InputError, figures
+from tdmjax.report.canvas import render
+
+
+def drawn_text(figure, monkeypatch):
+    """The box of each text that is really drawn."""
+    boxes, draw = [], Text.draw
+
+    def noting(text, renderer):
+        if text.get_visible() and text.get_text():
+            boxes.append((text.get_text(), text.get_window_extent(renderer)))
+        draw(text, renderer)
+
+    monkeypatch.setattr(Text, "draw", noting)
+    FigureCanvasAgg(figure).draw()
+    return boxes
+
+
+def assert_legible(figure, monkeypatch):
+    boxes, page = drawn_text(figure, monkeypatch), figure.bbox.padded(1)
+    assert len(boxes) > 4
+    assert [text for text, box in boxes if page.count_contains(box.corners()) < 4] == []
+    pairs = itertools.combinations(boxes, 2)
+    assert [(a, b) for (a, one), (b, other) in pairs if one.padded(-0.5).overlaps(other)] == []
+
+
+@pytest.mark.parametrize("name", sorted(set(figures.__all__) - {"variance_curve"}))
+def test_no_text_overlaps_or_leaves_the_figure(studied, name, monkeypatch):
+    assert_legible(getattr(figures, name)(studied), monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["forest", "ranking", "agreement", "lead_time", "differences"])
+def test_ten_models_with_long_names_stay_legible(forecasts, name, monkeypatch):
+    methods = {"conventional": 0.3} | {
+        f"a method with a very long name, number {i}": 0.2 for i in range(8)
+    }
+    table = forecasts(methods, lead_time=lambda rows: 3.0 * rows["id"])
+    table = table.loc[table.index.repeat(10)].assign(
+        model=[f"a population model of many words, {i}" for i in range(10)] * len(table)
+    )
+    assert_legible(getattr(figures, name)(tdmjax.score(table, bootstrap=20)), monkeypatch)
+
+
+def test_the_forest_shows_the_metrics(studied):
+    rbias, rrmse = figures.forest(studied, levels="peak").axes
+    expected = studied.metrics.query("levels == 'peak'")
+    assert np.concatenate([line.get_xdata() for line in rrmse.lines]).tolist() == [
+        *expected["rrmse"]
+    ]
+    intervals = np.array(rbias.collections[1].get_segments())[:, :, 0]
+    assert intervals.tolist() == expected[["rbias_low", "rbias_high"]].to_numpy().tolist()
+
+
+def test_a_reopened_result_gives_the_saved_figure_and_changes_no_setting(studied):
+    before = dict(mpl.rcParams.copy().find_all("svg|font|pdf"))
+    figure = figures.vpc(tdmjax.load_result(studied.path))
+    assert render(figure, "svg") == (studied.path / "figures" / "vpc.svg").read_bytes()
+    assert dict(mpl.rcParams.find_all("svg|font|pdf")) == before
+    assert figure.canvas.manager is None
+
+
+def test_a_figure_that_cannot_be_drawn_says_why(studied, forecasts):
+    with pytest.raises(InputError, match="no table vpc"):
+        figures.vpc(tdmjax.score(forecasts({"x": 0.2})))
+    with pytest.raises(InputError, match=r"Choose from .*le2014"):
+        figures.forest(studied, model="le2015")

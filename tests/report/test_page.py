@@ -1,0 +1,131 @@
+import base64
+import html
+import re
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pandas as pd
+import pytest
+
+import tdmjax
+from tdmjax.report.answer import answer
+from tdmjax.report.methods_text import methods_text
+
+
+def page(result):
+    return (result.path / "report.html").read_text("utf-8")
+
+
+def headings(result):
+    return re.findall("<h2>(.*?)</h2>", page(result))
+
+
+def svg_text(path):
+    return [node.text for node in ElementTree.parse(path).iterfind(".//{*}text")]
+
+
+def test_the_page_holds_each_saved_figure_and_asks_for_nothing_else(studied):
+    links = re.findall(r'(?:src|href)="([^"#][^"]*)"', page(studied))
+    embedded = {base64.b64decode(link.removeprefix("data:image/svg+xml;base64,")) for link in links}
+    files = list((studied.path / "figures").iterdir())
+    assert embedded == {file.read_bytes() for file in files}
+    assert {file.stem for file in files} == set(tdmjax.figures.__all__) - {
+        "ranking",
+        "variance_curve",
+    }
+
+
+def test_nothing_that_is_shared_holds_an_identifier(studied):
+    shared = [
+        studied.path / "report.html",
+        *studied.path.glob("figures/*"),
+        *studied.path.glob("tables/*"),
+    ]
+    for file in shared:
+        assert not re.search("SECRET|MRN|987,?654,?0|dc:date", file.read_text("utf-8")), file.name
+    for name in ("forecast_sample", "characteristics", "occasions", "etas", "vpc"):
+        assert not {"id", "patient", "patient_key"} & set(studied.read(name))
+
+
+def test_csv_tables_hold_the_numbers_of_the_result(studied):
+    saved = pd.read_csv(studied.path / "tables" / "metrics.csv")
+    assert saved["rrmse"].to_numpy() == pytest.approx(
+        studied.metrics["rrmse"].to_numpy(), rel=1e-12
+    )
+
+
+def test_the_learned_weight_comes_with_the_best_fixed_coefficient(studied):
+    (sentence,) = (text for text in answer(studied).paragraphs if "learned weight" in text)
+    coefficient = studied.best.query("levels == 'all'")["flat_coef"].item()
+    assert f"best fixed coefficient ({coefficient:g})" in sentence
+
+
+def test_a_clear_winner_is_named_with_its_lead(forecasts):
+    result = tdmjax.score(forecasts({"conventional": 0.4, "mine": 0.1}))
+    found, rrmse = answer(result), result.metrics.set_index("method")["rrmse"]
+    assert found.headline == "The mine method forecast best."
+    assert f"is {rrmse['conventional'] - rrmse['mine']:.1f} points" in found.paragraphs[0]
+
+
+def test_methods_that_are_equally_good_are_not_told_apart(forecasts):
+    found = answer(tdmjax.score(forecasts({"conventional": 0.3, "mine": 0.3, "poor": 0.9})))
+    assert "not clearly the best" in found.headline
+    assert re.match(
+        r"These data cannot tell it apart from (conventional|mine)\.", found.paragraphs[1]
+    )
+
+
+def test_without_resamples_no_winner_is_declared(forecasts, tmp_path):
+    result = tdmjax.score(forecasts({"conventional": 0.4, "mine": 0.1}), bootstrap=0, out=tmp_path)
+    assert "may be chance" in page(result)
+    assert "forecast best" not in page(result)
+    assert "95% CI" not in page(result)
+
+
+def test_a_bare_table_gets_only_the_sections_it_can_fill(forecasts, tmp_path):
+    result = tdmjax.score(forecasts({"x": 0.2}).drop(columns="method"), out=tmp_path)
+    assert headings(result) == ["Forecast error", "Agreement", "Failures", "Methods"]
+
+
+def test_a_table_with_no_scored_forecast_still_gets_a_report(forecasts, tmp_path):
+    result = tdmjax.score(forecasts({"x": 0.2}, status="not-converged"), out=tmp_path)
+    assert "No forecast could be scored" in page(result)
+    assert headings(result) == ["Failures", "Methods"]
+
+
+@pytest.mark.parametrize("name", ["<b>x</b> & {{ 1 }}", r"$\no{$ cost", "=1+1", "_万古霉素"])
+def test_a_name_stays_text_in_page_figure_and_table(forecasts, tmp_path, name):
+    result = tdmjax.score(forecasts({"conventional": 0.3, name: 0.1}), out=tmp_path)
+    assert html.escape(name) in page(result)
+    assert "<b>x" not in page(result)
+    assert name in svg_text(tmp_path / "figures" / "forest.svg")
+    assert "\n=" not in (tmp_path / "tables" / "metrics.csv").read_text("utf-8").replace(",", "\n")
+
+
+def test_hundreds_of_coefficients_make_a_curve_and_one_row(cohort, tmp_path):
+    result = tdmjax.sweep(cohort, "le2014", flat_coefs="0,0.001:10:200", levels="all", out=tmp_path)
+    rows = [text for text in svg_text(tmp_path / "figures" / "forest.svg") if "flattened" in text]
+    assert rows == [f"flattened {result.best['flat_coef'].item():.3g}"]
+    assert len(tdmjax.figures.coefficient_curve(result).axes[1].lines[0].get_xdata()) == 202
+
+
+def test_the_methods_paragraph_follows_the_settings(cohort, studied):
+    settings = {"history": "all", "covariates": "frozen", "objective": "least-squares", "seed": 7}
+    result = tdmjax.study(cohort, "le2014", methods="conventional", levels="all", **settings)
+    changed, usual = " ".join(methods_text(result)), " ".join(methods_text(studied))
+    for phrase in ("all earlier occasions", "held at the last", "omitted the logarithm", "seed 7"):
+        assert phrase in changed
+        assert phrase not in usual
+    assert "Kalman" in usual
+    assert "Kalman" not in changed
+
+
+def test_no_report_means_no_matplotlib(forecasts, tmp_path):
+    forecasts({"x": 0.2}).to_csv(tmp_path / "in.csv", index=False)
+    code = (
+        "import sys, tdmjax; tdmjax.study, tdmjax.score('in.csv', out='out', report=False);"
+        "sys.exit('matplotlib' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+    assert {file.suffix for file in (tmp_path / "out").iterdir()} == {".parquet", ".json"}
