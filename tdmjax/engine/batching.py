@@ -44,8 +44,8 @@ SIZINGS = {
 
 def blocks(
     packer: Packer, chosen: Index, schemes: Sequence[str], sizing: Sizing
-) -> Iterator[Block]:
-    """The cases `chosen`, packed."""
+) -> Iterator[tuple[Index, Block]]:
+    """The cases `chosen`, packed. Each block comes with the positions of its cases in `chosen`."""
     if not len(chosen):
         return
     cases = packer.cases
@@ -68,7 +68,8 @@ def blocks(
             lanes = min(lanes, sizing.lanes[0]) // _NARROWER
         shape = Shape(lanes, steps, levels, targets, periods)
         for start in range(0, len(group), lanes):
-            yield packer.pack(chosen[group[start : start + lanes]], shape, sizing.step_capacity)
+            positions = group[start : start + lanes]
+            yield positions, packer.pack(chosen[positions], shape, sizing.step_capacity)
 
 
 def _graded_sizes(packer: Packer, sizing: Sizing) -> Index:

@@ -39,6 +39,10 @@ class Block(NamedTuple):
     levels: Index
     targets: Index
 
+    def padded(self, by_case: np.ndarray) -> np.ndarray:
+        """A value for each of `chosen`, and zeros for the lanes after them."""
+        return np.pad(by_case, (0, self.shape.lanes - len(self.chosen)))
+
 
 class Packer:
     """Cuts blocks out of `histories`, for methods with these `needs`."""
@@ -89,12 +93,14 @@ class Packer:
         )
         return Block(chosen, shape, case, level_rows, target_rows)
 
-    def levels_under(self, block: Block, scheme: str, active: np.ndarray) -> dict[str, np.ndarray]:
-        """The fields of `Levels` that depend on the scheme. Only `active` lanes get any level."""
+    def levels_under(self, block: Block, scheme: Index | int, active: np.ndarray) -> dict[str, Any]:
+        """The fields of `Levels` that depend on the scheme, which may differ by lane.
+
+        `scheme` is a position in `SCHEMES`. Only `active` lanes get any level.
+        """
         record, samples = self.cases.level_record(block.levels), block.case.levels.samples
         used = np.asarray(samples.present) & self._fitted[record] & active
-        if scheme != "all":
-            used &= self._scheme[block.levels] == SCHEMES.index(scheme)
+        used &= (scheme == SCHEMES.index("all")) | (self._scheme[block.levels] == scheme)
         weight = np.ones(used.shape)
         if (half_life := self.cases.options.half_life) is not None:
             time = np.asarray(samples.time)

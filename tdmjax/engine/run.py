@@ -3,16 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from tdmjax.engine.batching import SIZINGS, blocks
 from tdmjax.engine.histories import Histories
-from tdmjax.engine.kernels import call, forecast_batch, forecast_only, place
+from tdmjax.engine.kernels import call, forecast_only, place
+from tdmjax.engine.options import SCHEMES
 from tdmjax.engine.outcome import Outcome
 from tdmjax.engine.packing import Block, Packer
-from tdmjax.methods.base import Method, Needs
+from tdmjax.methods.base import Forecast, Method, Needs, forecast_batch
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel, numeric_model
 from tdmjax.pk.ragged import Index
@@ -65,30 +67,56 @@ def _run_alike(packer: Packer, outcomes: list[Outcome], device: Any) -> None:
         spare = batch.active.sum() // _STRAGGLERS if len(usable) > 4 * len(batch.active) else 0
         for outcome in outcomes:
             if outcome.scheme == batch.scheme:
-                _run_batch(outcome, batch, device, spare)
+                forecast = _forecast(outcome, batch.model, batch.case, device, spare)
+                outcome.store(batch.block, batch.active, forecast)
+    for _, of_method in groupby(outcomes, lambda outcome: id(outcome.method)):
+        _run_stragglers(packer, list(of_method), device)
     for outcome in outcomes:
-        for batch in batches(packer, outcome.unfinished(), [outcome.scheme], device):
-            _run_batch(outcome, batch, device, spare=0)
         outcome.finish()
 
 
-def _run_batch(outcome: Outcome, batch: Batch, device: Any, spare: int) -> None:
-    case = batch.case._replace(spare=np.int32(spare * outcome.method.needs.broadcasts))  # type: ignore[arg-type]
+def _run_stragglers(packer: Packer, outcomes: list[Outcome], device: Any) -> None:
+    """The cases that one method left unfinished are few, so all schemes share their batches."""
+    unfinished = {SCHEMES.index(outcome.scheme): outcome.unfinished() for outcome in outcomes}
+    schemes = np.repeat(list(unfinished), [len(cases) for cases in unfinished.values()])
+    chosen = np.concatenate(list(unfinished.values()))
+    for positions, block in blocks(packer, chosen, (), SIZINGS[device.platform]):
+        model, case = _on_device(packer, block, device)
+        scheme, active = block.padded(schemes[positions]), block.padded(positions >= 0)
+        levels = case.levels._replace(**packer.levels_under(block, scheme, active))
+        forecast = _forecast(outcomes[0], model, case._replace(levels=levels), device, spare=0)
+        for code, outcome in zip(unfinished, outcomes, strict=True):
+            outcome.store(block, active & (scheme == code), forecast)
+
+
+def _forecast(
+    outcome: Outcome, model: NumericModel, case: Case, device: Any, spare: int
+) -> Forecast:
+    spared: Any = np.int32(spare * outcome.method.needs.broadcasts)
     kernel = forecast_only if outcome.lean else forecast_batch
-    forecast = call(kernel, device, outcome.method, batch.model, case)
-    outcome.store(batch.block, batch.active, forecast)
+    return call(kernel, device, outcome.method, model, case._replace(spare=spared))
 
 
 def batches(packer: Packer, chosen: Index, schemes: Sequence[str], device: Any) -> Iterator[Batch]:
     """The cases `chosen`, ready for a kernel, under each scheme of which they have a level."""
-    cases, model = packer.cases, packer.histories.model
-    has = {scheme: cases.has(scheme) for scheme in schemes}
-    likelihood = cases.options.objective == "likelihood"
-    for block in blocks(packer, chosen, schemes, SIZINGS[device.platform]):
-        numeric = numeric_model(model, likelihood=likelihood, periods=block.shape.periods)
-        numeric, case = place((numeric, block.case), device)
+    has = {scheme: packer.cases.has(scheme) for scheme in schemes}
+    for _, block in blocks(packer, chosen, schemes, SIZINGS[device.platform]):
+        model, case = _on_device(packer, block, device)
         for scheme in schemes:
-            active = np.pad(has[scheme][block.chosen], (0, block.shape.lanes - len(block.chosen)))
-            if active.any():
-                levels = case.levels._replace(**packer.levels_under(block, scheme, active))
-                yield Batch(block, scheme, active, numeric, case._replace(levels=levels))
+            if (active := block.padded(has[scheme][block.chosen])).any():
+                fields = packer.levels_under(block, SCHEMES.index(scheme), active)
+                yield Batch(
+                    block,
+                    scheme,
+                    active,
+                    model,
+                    case._replace(levels=case.levels._replace(**fields)),
+                )
+
+
+def _on_device(packer: Packer, block: Block, device: Any) -> tuple[NumericModel, Case]:
+    likelihood = packer.cases.options.objective == "likelihood"
+    model = numeric_model(
+        packer.histories.model, likelihood=likelihood, periods=block.shape.periods
+    )
+    return place((model, block.case), device)

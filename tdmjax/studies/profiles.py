@@ -32,7 +32,7 @@ def simulate_levels(
     """Each level in mg/L, or NaN where the model cannot be applied to its course."""
     usable = np.flatnonzero(histories.terms.status == Status.OK)
     levels = np.full((len(histories.cases.levels.record), replicates), np.nan)
-    for block in blocks(Packer(histories, Needs()), usable, ["all"], _SIZING):
+    for _, block in blocks(Packer(histories, Needs()), usable, ["all"], _SIZING):
         model, count = (
             numeric_model(histories.model, periods=block.shape.periods),
             len(block.chosen),
