@@ -47,9 +47,13 @@ def check_method(
     unchanged = _same(forecasts(changed).loc[[patient]], whole)
     _require(unchanged, "a patient's last level changes an earlier forecast")
     if not learns:
-        _require(
-            _same(forecasts(cohort[own]), whole), "other cases or padding change its forecasts"
-        )
+        padded = forecasts(pd.concat([cohort[own], _in_triplicate(cohort[own])])).loc[[patient]]
+        _require(_same(padded, whole), "other cases or padding change its forecasts")
+
+
+def _in_triplicate(course: pd.DataFrame) -> pd.DataFrame:
+    """Another patient with each level three times, for whose sake a batch needs more padding."""
+    return course.loc[course.index.repeat(np.where(course["EVID"] == 0, 3, 1))].assign(ID=0)
 
 
 def _same(part: pd.DataFrame, whole: pd.DataFrame) -> bool:

@@ -6,8 +6,11 @@ the slowest case at every coefficient. The tasks form *chains*, in which each co
 from its neighbour's solution:
 
 - Chain 0 starts at zero and runs from the largest coefficient to the smallest.
-- Where `search.may_have_rival` says so, further chains start far out and run the other way, or down
-  from the conventional coefficient. Each ends when it meets the best minimum known.
+- Where `search.may_have_rival` says so, a ring of chains starts far from zero and runs the other
+  way. A second ring, around the best minimum known, runs down from the conventional coefficient.
+  Each chain ends when it meets that minimum.
+- A last chain retraces the best minima upward. A valley that the others fell into only at a small
+  coefficient is often the best at larger ones too.
 """
 
 from typing import Any, NamedTuple
@@ -118,8 +121,10 @@ def fit_map(
     return Fit(eta, z, objective, status, n_levels, state.evaluations)
 
 
-def _all_chains(model: NumericModel, coefs: Array) -> int:
-    return 1 + search.n_starts(model) * min(len(coefs), 2)
+def _all_chains(model: NumericModel, coefs: Array) -> Array:
+    """One ring is enough for a lone coefficient that flattens nothing."""
+    rings = 1 + ((len(coefs) > 1) | (coefs[0] < 1)).astype(jnp.int32)
+    return rings * (1 + search.n_starts(model))
 
 
 def _first_state(case: Case, zero: Array, coefs: Array, steps: Stepper, chains: Array) -> _State:
@@ -183,11 +188,16 @@ def _learn_bends(memory: _Memory, z: Array, slopes: Array, forget: Array) -> _Me
 def _next_task(model: NumericModel, coefs: Array, task: _Task, done: Array, met: Array) -> _Task:
     """`iteration` is 0 at the start of a chain, and 1 at the start of its later tasks."""
     starts = search.n_starts(model)
-    rising = (task.chain > 0) & (task.chain <= starts)
-    neighbour = task.coef + jnp.where(rising, -1, 1)
+
+    def rises(chain: Array) -> Array:
+        return (chain > 0) & (chain <= starts) | (chain > 2 * starts)
+
+    retracing = task.chain > 2 * starts
+    done, met = done | (met & retracing), met & ~retracing
+    neighbour = task.coef + jnp.where(rises(task.chain), -1, 1)
     ended = met | (done & ((neighbour < 0) | (neighbour >= len(coefs))))
     conventional = jnp.minimum(total((coefs > 1).astype(jnp.int32)), len(coefs) - 1)
-    first = jnp.where(task.chain < starts, len(coefs) - 1, conventional)
+    first = jnp.where(rises(task.chain + 1), len(coefs) - 1, conventional)
     return _Task(
         task.chain + ended,
         jnp.where(ended, first, jnp.where(done, neighbour, task.coef)),
@@ -214,9 +224,16 @@ def _move(
     update, optimizer = steps.update(
         with_prior(data, state.z, flat_coef), optimizer, state.z, flat_coef
     )
-    distance = jnp.maximum(jnp.sqrt(dot(known, known)), search.SCOUT_DISTANCE)
-    start = distance * search.direction((task.chain - 1) % search.n_starts(model), state.z)
+    start = _start(model, task.chain, known, flattest=state.best[-1, 1:])
     return jnp.where(task.iteration == 0, start, state.z + update), optimizer
+
+
+def _start(model: NumericModel, chain: Array, known: Array, flattest: Array) -> Array:
+    """Where a later chain begins, from the best minimum here and that at the last coefficient."""
+    starts = search.n_starts(model)
+    distance = jnp.maximum(jnp.sqrt(dot(known, known)), search.SCOUT_DISTANCE)
+    away = distance * search.direction((chain - 1) % starts, known)
+    return jnp.where(chain > 2 * starts, flattest, jnp.where(chain > starts, known + away, away))
 
 
 def _within(model: NumericModel, step: Array, tolerance: float) -> Bool[Array, ""]:

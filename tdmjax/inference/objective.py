@@ -4,6 +4,7 @@ J(z) = sum_j w_j deviance_j(f_j) + flat_coef |z|^2, where eta = cholesky @ z, so
 eta' inv(Omega) eta. Derivatives go through u = ln f, in which predictions are nearly linear.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -116,19 +117,26 @@ def information(
 
 
 def marginal_deviance(
-    model: NumericModel, case: Case, objective: Array, information: Float[Array, "eta eta"]
+    model: NumericModel,
+    case: Case,
+    z: Float[Array, " eta"],
+    predictions: Float[Array, " level"],
+    information: Float[Array, "eta eta"],
 ) -> Float[Array, ""]:
     """Minus twice the log marginal likelihood of the levels, by Laplace's method at the mode.
 
     J + ln det Omega + ln det H, as NONMEM reports it. Log-normal error gains 2 ln y for each
-    level, the Jacobian that makes it comparable with the other forms.
+    level, the Jacobian that makes it comparable with the other forms. J has its ln(variance)
+    term even after a fit by least squares, or the model with the largest error would always win.
     """
+    deviances = level_deviances(replace(model, likelihood=jnp.ones(())), case, predictions)
     _, pivots, _ = factorize(information)
     levels = case.levels
     measured = levels.used if levels.cens is None else levels.used & (levels.cens == 0)
     jacobian = on_error_scale(model, levels.value) if model.error_form == "log" else 0.0
     return (
-        objective
+        total(deviances)
+        + dot(z, z)
         + sum(jnp.log(pivot) for pivot in pivots)
         + 2 * total(jnp.where(measured, levels.weight * jacobian, 0.0))
     )

@@ -61,12 +61,13 @@ def may_have_rival(
     """Whether the minimum at `z` leaves room for a better one.
 
     A better one lies about as near to zero, so the map must bend enough within that distance. Or
-    the minimum is a poor one: far from the prior, or far from a level.
+    the minimum is a poor one: far from the prior, or far from a level. With more compartments,
+    folds also run between the axes along which bending is measured, so less of it is enough.
     """
     eta, level = stored(model.eta(z)), case.levels.value
     misfit = (predictions > _FAR_FROM_LEVEL * level) | (level > _FAR_FROM_LEVEL * predictions)
     return stored(
-        (bend * (jnp.sqrt(dot(z, z)) + 0.5) > _ENOUGH_BENDING)
+        (bend * (jnp.sqrt(dot(z, z)) + 0.5) > _ENOUGH_BENDING / model.structure.compartments)
         | (dot(eta, eta) > _FAR_FROM_PRIOR**2)
         | (total(jnp.where(case.levels.used & misfit, 1.0, 0.0)) > 0)
     )

@@ -20,7 +20,10 @@ from tdmjax.pk.small_algebra import dot, solve
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Estimation:
-    """What `fit` runs. It forecasts nothing."""
+    """What `fit` runs. It forecasts nothing.
+
+    `prior_distance` is sqrt(eta' inv(Omega) eta): how many SDs the patient is from the typical one.
+    """
 
     flat_coef: Float[Array, ""]
     etas: tuple[str, ...] = field(metadata={"static": True})
@@ -32,7 +35,8 @@ class Estimation:
     @property
     def columns(self) -> Columns:
         errors = (f"se_{name}" for name in self.etas)
-        return Columns(per_fit=("objective", "marginal", *errors), per_level=("pred", "ipred"))
+        per_fit = ("objective", "marginal", "prior_distance", *errors)
+        return Columns(per_fit=per_fit, per_level=("pred", "ipred"))
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast:
         fit = fit_map(model, case, self.flat_coef, self.optimizer)
@@ -40,10 +44,11 @@ class Estimation:
         pred, ipred = lax.map(lambda eta: predict_levels(model, case, eta), etas)
         case = without_impossible_levels(model, case, pred)
         precision = information(model, case, fit.z, self.flat_coef)
-        marginal = marginal_deviance(model, case, fit.objective, precision)
+        marginal = marginal_deviance(model, case, fit.z, ipred, precision)
         rows = model.cholesky[: len(self.etas)].reshape(-1, len(fit.z), *(1,) * case.fold.ndim)
         errors = [jnp.sqrt(dot(row, solve(precision, row + 0 * fit.z)[0])) for row in rows]
-        values = [fit.objective, jnp.where(self.flat_coef == 1, marginal, jnp.nan), *errors]
+        marginal = jnp.where(self.flat_coef == 1, marginal, jnp.nan)
+        values = [fit.objective, marginal, jnp.sqrt(dot(fit.z, fit.z)), *errors]
         return Forecast(
             level=jnp.zeros_like(case.targets.time)[None],
             status=fit.status[None],

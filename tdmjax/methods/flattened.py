@@ -50,12 +50,11 @@ class FlattenedMap:
         forecast = forecast_from(model, case, fit)
         if not self.with_marginal:
             return forecast
-        typical = predict_levels(model, case, typical_eta(model, case))
-        case = without_impossible_levels(model, case, typical)
         at = (self.flat_coefs == 1).argmax()
-        marginal = marginal_deviance(
-            model, case, fit.objective[at], information(model, case, fit.z[at])
-        )
+        z, etas = fit.z[at], jnp.stack([typical_eta(model, case), fit.eta[at]])
+        typical, fitted = lax.map(lambda eta: predict_levels(model, case, eta), etas)
+        case = without_impossible_levels(model, case, typical)
+        marginal = marginal_deviance(model, case, z, fitted, information(model, case, z))
         column = jnp.full_like(fit.objective, jnp.nan).at[at].set(marginal)
         return forecast._replace(per_fit={"objective": fit.objective, "marginal": column})
 

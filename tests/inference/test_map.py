@@ -84,9 +84,10 @@ def test_best_minimum_is_found_rather_than_the_nearest(time, eta, objective):
     assert fit["objective"] - np.log(0.1**2) == pytest.approx(objective, abs=1e-4)
 
 
-def test_eta_five_sds_out_is_not_clipped():
+def test_eta_five_sds_out_is_not_clipped_and_shows_its_distance():
     fit = fit_one([dose(0), level(0, 200)], two_etas({"log_sd": 0.2}, 0, 0.09))
     assert fit["eta_V"] == pytest.approx(-1.594097, abs=1e-6)
+    assert fit["prior_distance"] == pytest.approx(1.594097 / 0.3, abs=1e-5)
 
 
 @pytest.mark.parametrize(("form", "sd"), [("summed-variances", 4.811863), ("summed-sds", 6.805)])
