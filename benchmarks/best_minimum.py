@@ -4,7 +4,7 @@
 
 Each fit of `tdmjax.study` is compared with a many-start search of an objective that is written
 here in NumPy and shares no code with the package's simulator or optimiser. A *miss* is a fit that
-fails, or that ends more than 0.001 above the search.
+fails, or that ends more than 0.001 above the search. The last column is that of `recovery_error`.
 """
 
 import argparse
@@ -229,6 +229,18 @@ def excesses(model: tdmjax.PopulationModel, size: int, seed: int) -> np.ndarray:
     return np.nan_to_num(fitted_objectives(cases) - searched_objectives(cases), nan=np.inf)
 
 
+def recovery_error(model: tdmjax.PopulationModel, size: int = 50) -> float:
+    """The largest error in etas fitted with no prior to eight exact levels after one dose."""
+    cases = random_cases(model, size, seed=0)
+    since = cases.duration + np.array([[0], [0.5], [1], [2], [4], [8], [16], [40]])
+    cases = replace(cases, doses=np.ones(size, int), since=since, drawn=since > 0)
+    z = np.random.default_rng(0).uniform(-1.5, 1.5, (len(model.etas), size))
+    cohort = event_table(replace(cases, observed=cases.predict(z))).query("OCC != 2")
+    fits = tdmjax.fit(cohort, model, flat_coef=0, objective="least-squares").parameters
+    eta = fits[[f"eta_{name}" for name in model.etas]].to_numpy().T
+    return float(abs(eta - np.linalg.cholesky(model.omega) @ z).max())
+
+
 def _groups(names: list[str]) -> Iterator[tuple[str, list[tdmjax.PopulationModel]]]:
     for name in names or library_names():
         yield name, [tdmjax.load_model(name)]
@@ -244,14 +256,17 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=1000, help="for each row")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    print("| Model | Fits | Misses | Failed | Largest excess | Below the search |")
-    print("|---" * 6 + "|")
+    print("| Model | Fits | Misses | Failed | Largest excess | Below the search | Eta error |")
+    print("|---" * 7 + "|")
     for name, models in _groups(options.models):
         size = options.cases // len(models)
         excess = np.hstack([excesses(m, size, options.seed + n) for n, m in enumerate(models)])
         counts = (excess.size, (excess > MARGIN).sum(), np.isinf(excess).sum())
         largest, below = excess[np.isfinite(excess)].max(), (excess < -MARGIN).sum()
-        print(f"| {name}", *counts, f"{largest:.2g}", f"{below} |", sep=" | ", flush=True)
+        error = np.max([recovery_error(model) for model in models])
+        print(
+            f"| {name}", *counts, f"{largest:.2g}", below, f"{error:.0e} |", sep=" | ", flush=True
+        )
 
 
 if __name__ == "__main__":

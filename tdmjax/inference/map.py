@@ -6,9 +6,9 @@ the slowest case at every coefficient. The tasks form *chains*, in which each co
 from its neighbour's solution:
 
 - Chain 0 starts at zero and runs from the largest coefficient to the smallest.
-- Where `search.may_have_rival` says so, a ring of chains starts far from zero and runs the other
-  way. A second ring, around the best minimum known, runs down from the conventional coefficient.
-  Each chain ends when it meets that minimum.
+- Where `search.may_have_rival` says so, three rings of chains start far out. Two run the other way,
+  from around zero and from around the best minimum, and the third runs down from the conventional
+  coefficient. Each chain ends when it meets the best minimum known.
 - A last chain retraces the best minima upward. A valley that the others fell into only at a small
   coefficient is often the best at larger ones too.
 """
@@ -41,6 +41,7 @@ from tdmjax.status import Status
 TOLERANCE = 3e-5
 # A later chain is abandoned once its Newton step lands this near the best minimum known.
 _SAME_MINIMUM = 0.03
+_AROUND_BEST, _FALLING, _RETRACE = 2, 3, 4
 
 
 class Fit(NamedTuple):
@@ -122,9 +123,21 @@ def fit_map(
 
 
 def _all_chains(model: NumericModel, coefs: Array) -> Array:
-    """One ring is enough for a lone coefficient that flattens nothing."""
-    rings = 1 + ((len(coefs) > 1) | (coefs[0] < 1)).astype(jnp.int32)
-    return rings * (1 + search.n_starts(model))
+    """A lone coefficient needs the first ring, and the second if it flattens the prior."""
+    if len(coefs) > 1:
+        return jnp.int32(2 + (3 - _skips_ring(model, coefs)) * search.n_starts(model))
+    return 1 + search.n_starts(model) * (1 + (coefs[0] < 1).astype(jnp.int32))
+
+
+def _skips_ring(model: NumericModel, coefs: Array) -> bool:
+    """With one compartment, the ring around the best minimum adds too little to pay for."""
+    return model.structure.compartments == 1 and len(coefs) > 1
+
+
+def _ring(model: NumericModel, coefs: Array, chain: Array) -> Array:
+    """The ring that a chain is in, from 1. Chain 0 and the last chain are rings of their own."""
+    ring = -(-chain // search.n_starts(model))
+    return ring + (ring >= _AROUND_BEST) * _skips_ring(model, coefs)
 
 
 def _first_state(case: Case, zero: Array, coefs: Array, steps: Stepper, chains: Array) -> _State:
@@ -187,12 +200,11 @@ def _learn_bends(memory: _Memory, z: Array, slopes: Array, forget: Array) -> _Me
 
 def _next_task(model: NumericModel, coefs: Array, task: _Task, done: Array, met: Array) -> _Task:
     """`iteration` is 0 at the start of a chain, and 1 at the start of its later tasks."""
-    starts = search.n_starts(model)
 
     def rises(chain: Array) -> Array:
-        return (chain > 0) & (chain <= starts) | (chain > 2 * starts)
+        return (chain > 0) & (_ring(model, coefs, chain) != _FALLING)
 
-    retracing = task.chain > 2 * starts
+    retracing = _ring(model, coefs, task.chain) == _RETRACE
     done, met = done | (met & retracing), met & ~retracing
     neighbour = task.coef + jnp.where(rises(task.chain), -1, 1)
     ended = met | (done & ((neighbour < 0) | (neighbour >= len(coefs))))
@@ -224,16 +236,17 @@ def _move(
     update, optimizer = steps.update(
         with_prior(data, state.z, flat_coef), optimizer, state.z, flat_coef
     )
-    start = _start(model, task.chain, known, flattest=state.best[-1, 1:])
+    start = _start(model, coefs, task.chain, known, flattest=state.best[-1, 1:])
     return jnp.where(task.iteration == 0, start, state.z + update), optimizer
 
 
-def _start(model: NumericModel, chain: Array, known: Array, flattest: Array) -> Array:
+def _start(model: NumericModel, coefs: Array, chain: Array, known: Array, flattest: Array) -> Array:
     """Where a later chain begins, from the best minimum here and that at the last coefficient."""
-    starts = search.n_starts(model)
+    ring = _ring(model, coefs, chain)
     distance = jnp.maximum(jnp.sqrt(dot(known, known)), search.SCOUT_DISTANCE)
-    away = distance * search.direction((chain - 1) % starts, known)
-    return jnp.where(chain > 2 * starts, flattest, jnp.where(chain > starts, known + away, away))
+    away = distance * search.direction((chain - 1) % search.n_starts(model), known)
+    centre = jnp.where((ring == _AROUND_BEST) | (ring == _RETRACE), flattest, 0.0)
+    return centre + jnp.where(ring == _RETRACE, 0.0, away)
 
 
 def _within(model: NumericModel, step: Array, tolerance: float) -> Bool[Array, ""]:
