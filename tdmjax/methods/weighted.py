@@ -28,7 +28,7 @@ FEWEST_PATIENTS = 20
 # The squared bias counts this many times over, besides its share of the mean squared error.
 _BIAS_PENALTY = 1.5
 # Divided by the number of patients, as a prior would be, this draws the weight toward 0.5.
-_SIZE_PENALTY = 12.0
+_SIZE_PENALTY = 8.0
 
 
 class _Examples(NamedTuple):

@@ -40,7 +40,7 @@ class Network(NamedTuple):
 
 
 class Penalties(NamedTuple):
-    """The multiples of bias^2 and |network|^2 that are added to the mean squared error."""
+    """The multiples of bias^2 and |network| that are added to the mean squared error."""
 
     bias: float
     size: float
@@ -77,7 +77,8 @@ def train_network(
 def _loss(network: Network, inputs: Array, errors: Array, penalties: Penalties) -> Array:
     log_odds = jax.tree.map(lambda array: array[..., None], network).log_odds(inputs)
     error = _interpolated(errors, log_odds)
-    size = sum((array**2).sum() for array in network)
+    # The norm, unlike its square, holds the network at zero until the evidence outweighs it.
+    size = jnp.sqrt(sum((array**2).sum() for array in network) + 1e-6)
     return (error**2).mean() + penalties.bias * error.mean() ** 2 + penalties.size * size
 
 
