@@ -10,6 +10,7 @@ _HOMES = {
     "commands.study": "study sweep",
     "commands.fit": "fit",
     "commands.plot": "plot_patient",
+    "commands.regimens": "regimens",
     "commands.train": "train",
     "commands.score": "score",
     "commands.check": "check",

@@ -128,6 +128,13 @@ def fit(cohort: CohortArgument, **settings: Any) -> None:
 
 
 @app.command()
+@with_options(kinds.RegimenSettings)
+def regimens(cohort: CohortArgument, **settings: Any) -> None:
+    """Peak, trough and AUC24 under candidate regimens. A research tool, not dosing advice."""
+    summaries.regimens(_run("regimens", cohort, _merged(settings, None)))
+
+
+@app.command()
 @with_options(kinds.TrainSettings)
 def train(cohort: CohortArgument, more: MoreModels = None, **settings: Any) -> None:
     """Train the learned methods on one cohort, to apply them to another with --trained."""

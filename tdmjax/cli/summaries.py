@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 _LISTED_PROBLEMS = 100
+_LISTED_COURSES = 10
 _STATED = (
     "history covariates covariate_timing objective occasion_hours half_life flat_coef "
     "bootstrap seed"
@@ -143,6 +144,35 @@ def fit(result: Any) -> None:
         f"Fits: {fits}. Levels: {counts['levels_fitted']:,} fitted, "
         f"{counts['levels_not_fitted']:,} not."
     )
+    _closing(console, result)
+
+
+def regimens(result: Any) -> None:
+    console, settings = _console(), result.manifest["settings"]
+    _opening(console, result.manifest)
+    names = {"peak": "peak", "trough": "trough", "auc24": "AUC24"}
+    windows = {label: settings[f"target_{name}"] for name, label in names.items()}
+    target = " and ".join(f"{label} {w[0]:g} to {w[1]:g}" for label, w in windows.items() if w)
+    title = f"\nLikeliest to give {target} at steady state, by {settings['method']}"
+    ranges = [f"{label} ({100 * settings['coverage']:g}%)" for label in names.values()]
+    table = _table(["id", "candidate", "levels", "probability", *ranges], 2, title)
+    for row in result.read("best", parts=1).head(_LISTED_COURSES).to_dict("records"):
+        if row["status"] != "ok":
+            table.add_row(row["id"], row["status"])
+            continue
+        over = f" over {row['infusion_hours']:g} h" * (row["infusion_hours"] > 0)
+        spans = ((row[name + part] for part in ("", "_lower", "_upper")) for name in names)
+        table.add_row(
+            row["id"],
+            f"{row['dose']:g} mg{over} every {row['interval']:g} h",
+            str(row["n_levels"]),
+            f"{row['probability']:.2f}",
+            *("{:,.1f} ({:,.1f}, {:,.1f})".format(*span) for span in spans),
+        )
+    console.print(table)
+    fits = ", ".join(f"{n:,} {status}" for status, n in result.manifest["counts"]["fits"].items())
+    prior = result.manifest["counts"]["courses_from_the_prior_alone"]
+    console.print(f"Courses: {fits}; {prior:,} with no level, from the prior alone.")
     _closing(console, result)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tdmjax.cohort.read import source_name
+from tdmjax.commands.learning import learned_methods
 from tdmjax.commands.running import Run, conclude, no_progress, reporter, running
 from tdmjax.engine.cases import Cases, forecast_cases
 from tdmjax.engine.compatibility import require_usable
@@ -15,12 +16,11 @@ from tdmjax.model.population import PopulationModel
 from tdmjax.studies.descriptive import SAMPLES, descriptive_tables, sample_sizes
 from tdmjax.studies.jobs import Entrant, StudyJob, SweepJob
 from tdmjax.studies.result import Result
-from tdmjax.studies.roster import fixed_methods, learners, teach
+from tdmjax.studies.roster import fixed_methods, learners
 from tdmjax.studies.samples import SAMPLED_PATIENTS, highest_key
 from tdmjax.studies.series import describe_targets
 from tdmjax.studies.settings import StudySettings, SweepSettings, settings_from, with_study_file
 from tdmjax.studies.shards import Progress
-from tdmjax.studies.trained import read_trained
 
 
 def study(
@@ -133,28 +133,5 @@ def _nothing_to_forecast(run: Run, has_cases: bool) -> InputError:
 
 def entrant(run: Run, model: PopulationModel, sample: Cases) -> Entrant:
     """`model` with the run's methods, the learned ones trained on `sample` or read from a file."""
-    settings, methods = run.settings, fixed_methods(model, run.settings)
-    saved = _saved(run, model)
-    for learner in learners(model, settings):
-        run.progress(f"Training {learner.name} for {model.name}", 0, None)
-        learned = saved.get(learner.name) or teach(learner, model, sample, settings, run.device)
-        methods.append(learner.method(learned))
-        run.manifest["notices"] += [f"{model.name}: {text}" for text in learner.notices(learned)]
-        origin = {"origin": "file" if learner.name in saved else "cross-fitted"}
-        described = run.manifest.setdefault("learned", {}).setdefault(model.name, {})
-        described[learner.name] = origin | learner.describe(learned)
-    return Entrant(model, methods)
-
-
-def _saved(run: Run, model: PopulationModel) -> dict[str, Any]:
-    if (path := run.settings.trained) is None:
-        return {}
-    trained, notices = read_trained(path), run.manifest["notices"]
-    if set(trained.inputs.values()) <= set(run.manifest["inputs"].values()):
-        notices.append(
-            f"{model.name}: {path.name} was trained on this very cohort, which flatters it."
-        )
-    for name, value in trained.settings.items():
-        if value != run.manifest["settings"].get(name):
-            notices.append(f"{model.name}: {path.name} was trained with {name} = {value}.")
-    return trained.of(model, path)
+    fixed, taught = fixed_methods(model, run.settings), learners(model, run.settings)
+    return Entrant(model, fixed + learned_methods(run, model, sample, taught))

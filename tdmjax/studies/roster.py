@@ -16,7 +16,7 @@ from tdmjax.methods.learning import Learned, Learner
 from tdmjax.methods.own import as_method
 from tdmjax.methods.population import Population
 from tdmjax.model.population import PopulationModel
-from tdmjax.studies.settings import METHODS, MethodSettings, StudySettings
+from tdmjax.studies.settings import METHODS, MethodSettings, StudySettings, TrainSettings
 
 
 def learners(model: PopulationModel, settings: MethodSettings) -> Iterator[Learner]:
@@ -33,8 +33,8 @@ def learners(model: PopulationModel, settings: MethodSettings) -> Iterator[Learn
 def teach(
     learner: Learner, model: PopulationModel, sample: Cases, settings: MethodSettings, device: Any
 ) -> Learned:
-    """Cross-fitted inside a study; on everyone for `tdmjax train`."""
-    histories, cross_fit = build_histories(sample, model), isinstance(settings, StudySettings)
+    """On everyone for `tdmjax train`, and otherwise cross-fitted."""
+    histories, cross_fit = build_histories(sample, model), not isinstance(settings, TrainSettings)
     return train_learner(learner, histories, settings.levels, device, cross_fit)
 
 

@@ -8,7 +8,7 @@ import math
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
@@ -16,6 +16,7 @@ from tdmjax.engine.options import SCHEMES, CaseOptions, FitOptions, Scheme
 from tdmjax.errors import InputError
 from tdmjax.evaluation.options import EvaluationOptions
 from tdmjax.methods.kalman_options import KalmanOptions
+from tdmjax.methods.regimens_options import RegimenOptions
 
 METHODS = (
     "population",
@@ -192,6 +193,23 @@ class SweepSettings(StudySettings):
         if value:
             raise ValueError("a sweep keeps too little for this. Use study")
         return value
+
+
+class RegimenSettings(ShardOptions, KalmanOptions, FitOptions, RegimenOptions):
+    model: Models = Field(min_length=1, max_length=1, description=_MODEL_HELP)
+    trained: Path | None = Field(
+        None, description=StudySettings.model_fields["trained"].description
+    )
+    # A posterior needs the likelihood, and a grid of variants is for a study.
+    objective: Literal["likelihood"] = Field("likelihood", exclude=True)
+    process_variances: tuple[()] = Field((), exclude=True)
+
+    levels: ClassVar = ("all",)
+
+    @field_validator("doses", "intervals", "infusion_hours", mode="before")
+    @classmethod
+    def _as_list(cls, given: Any) -> Any:
+        return _listed(given)
 
 
 class DemoSettings(ReportOptions):
