@@ -13,6 +13,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, MaxNLocator, NullLocator
@@ -193,3 +194,11 @@ def uprights(x: Any, low: Any, high: Any) -> tuple[np.ndarray, np.ndarray]:
     """The coordinates of one broken line that draws a stroke from `low` to `high` at each `x`."""
     gap = np.full(len(x), np.nan)
     return np.column_stack([x, x, gap]).ravel(), np.column_stack([low, high, gap]).ravel()
+
+
+def rectangles(
+    axes: Axes, left: Any, right: Any, low: Any, high: Any, face: Any, edge: str = "none"
+) -> None:
+    corners = np.array([[left, low], [right, low], [right, high], [left, high]], float)
+    look: Look = {"facecolors": [face], "edgecolors": edge, "linewidths": 0.7}
+    axes.add_collection(PolyCollection(list(corners.transpose(2, 0, 1)), **look))

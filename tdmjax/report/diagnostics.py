@@ -1,12 +1,10 @@
 """Figures of the data and of the model's fit to them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -20,6 +18,8 @@ from tdmjax.studies.result import Result
 
 _LEVEL_COLOURS = {"peak": canvas.VERMILION, "mid": canvas.GREEN, "trough": canvas.BLUE}
 _MOST_PANELS = 8
+# Times that span a greater ratio than this go on a log scale.
+_WIDEST_LINEAR = 12
 # More points than this are drawn as an image, which keeps the file small.
 _MOST_VECTOR_POINTS = 500
 
@@ -41,6 +41,11 @@ def occasions(result: Result) -> Figure:
         axes.xaxis.set_major_formatter(FuncFormatter(_occasion_name))
         axes.set(xlim=(0.4, table["occasion"].max() + 0.6), ylim=(0, None))
         canvas.label(axes, "Occasion", text)
+    if dose.empty:
+        doses.set_axis_off()
+        doses.text(
+            0.5, 0.5, "No repeated doses", transform=doses.transAxes, ha="center", size=canvas.TEXT
+        )
     return figure
 
 
@@ -51,25 +56,16 @@ def _occasion_name(occasion: float, _: object) -> str:
 def _boxes(axes: Axes, rows: pd.DataFrame, shift: float, width: float, colour: str) -> None:
     x, median = rows["occasion"].to_numpy() + shift, rows["median"].to_numpy()
     left, right = x - width / 2, x + width / 2
-    _rectangles(axes, left, right, rows["q1"], rows["q3"], (colour, 0.35), colour)
+    canvas.rectangles(axes, left, right, rows["q1"], rows["q3"], (colour, 0.35), colour)
     for ends in (("p5", "q1"), ("q3", "p95")):
         axes.plot(*canvas.uprights(x, *(rows[end] for end in ends)), color=colour, linewidth=0.8)
     across = canvas.uprights(median, left, right)[::-1]
     axes.plot(*across, color=colour, linewidth=1.6, solid_capstyle="butt")
 
 
-def _rectangles(
-    axes: Axes, left: Any, right: Any, low: Any, high: Any, face: Any, edge: str = "none"
-) -> None:
-    corners = np.array([[left, low], [right, low], [right, high], [left, high]], float)
-    look: Look = {"facecolors": [face], "edgecolors": edge, "linewidths": 0.7}
-    axes.add_collection(PolyCollection(list(corners.transpose(2, 0, 1)), **look))
-
-
 def agreement(result: Result, model: str | None = None) -> Figure:
     """Forecast against observed level for each method, on log scales, with the line of identity."""
     sample = where(table_of(result, "forecast_sample"), model=focus(result, model)["model"])
-    sample = sample[(sample["forecast"] > 0) & (sample["observed"] > 0)]
     rows = some(thinned(sample, result, 1), "sample of forecasts")
     methods, styles = by_name(rows)[:_MOST_PANELS], canvas.method_styles(result.metrics["method"])
     columns = 3 if len(methods) in (1, 2, 3, 5, 6) else 4
@@ -91,8 +87,9 @@ def _squares(count: int, columns: int) -> tuple[Figure, list[Axes]]:
 
 def _log_limits(rows: pd.DataFrame) -> tuple[float, float]:
     """Wide enough for all but the wildest, which are drawn at the edge."""
-    low, high = np.quantile(rows[["observed", "forecast"]], [0.002, 0.999])
-    return max(low, rows["observed"].min() / 4) / 1.25, high * 1.25
+    values = rows[["observed", "forecast"]].where(lambda values: values > 0)
+    low, high = some(values.stack().dropna(), "level above zero").quantile([0.002, 0.999])
+    return max(low, values["observed"].min() / 4) / 1.25, high * 1.25
 
 
 def _cloud(axes: Axes, rows: pd.DataFrame, limits: tuple[float, float], colour: str) -> None:
@@ -183,9 +180,14 @@ def _percentiles(axes: Axes, rows: pd.DataFrame) -> None:
     for percentile in rows["percentile"].unique():
         own = where(rows, percentile=percentile)
         edges = _bin_edges(own)
-        _rectangles(axes, edges[:-1], edges[1:], own["low"], own["high"], _simulated(percentile))
+        canvas.rectangles(
+            axes, edges[:-1], edges[1:], own["low"], own["high"], _simulated(percentile)
+        )
         axes.plot(own["time"].to_numpy(), own["observed"].to_numpy(), **_observed(percentile))
     axes.set(xlim=(0, None), ylim=(0, top))
+    if 0 < (first := rows["time"].min()) < rows["time"].max() / _WIDEST_LINEAR:
+        axes.set(xscale="log", xlim=(first / 1.6, edges[-1]))
+        canvas.set_ticks(axes.xaxis, _log_ticks(*axes.get_xlim()))
 
 
 def _bin_edges(bins: pd.DataFrame) -> np.ndarray:

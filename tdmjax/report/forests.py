@@ -50,7 +50,10 @@ def calibration(result: Result, model: str | None = None) -> Figure:
     metrics = scored(result).reindex(columns=result.metrics.columns.union(["coverage", "crps"]))
     panels = [_Panel("coverage", "Levels inside the 90% interval (%)", 90)]
     panels += [_Panel("crps", "CRPS (mg/L)")] * bool(metrics["crps"].notna().any())
-    return _by_method(result, metrics.dropna(subset="coverage"), model, panels)
+    figure = _by_method(result, metrics.dropna(subset="coverage"), model, panels)
+    low, high = figure.axes[0].get_xlim()
+    figure.axes[0].set_xlim(min(low, 85), max(high, 95))  # or tenths of a point would look grave
+    return figure
 
 
 def ranking(result: Result, levels: str | None = None) -> Figure:

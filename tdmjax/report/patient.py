@@ -38,8 +38,9 @@ def patient_figure(course: Course) -> Figure:
     heights = [0.5, *[float(np.clip(3.6 / max(len(curves), 1), 0.85, 2))] * len(curves), 0.95]
     figure, axes = canvas.panels(heights, 1, gaps=(0, 0.27), legend=_legend(course), titled=True)
     doses = course.doses
-    strokes = canvas.uprights(doses["time"], 0 * doses["amount"], doses["amount"])
-    axes[0].plot(*strokes, color=canvas.MUTED, linewidth=1.4, solid_capstyle="butt")
+    sides = doses["time"], doses["time"] + doses["hours"], 0 * doses["amount"], doses["amount"]
+    canvas.rectangles(axes[0], *sides, (canvas.MUTED, 0.5), canvas.MUTED)
+    axes[0].set_ylim(0, 1.1 * doses["amount"].max() or 1)
     canvas.label(axes[0], y="mg", title="Doses")
     for panel, curve in zip(axes[1:-1], curves, strict=True):
         _method(panel, curve, course.levels, styles[curve.label.method].colour)
@@ -47,10 +48,7 @@ def patient_figure(course: Course) -> Figure:
     _clearance(axes[-1], course)
     for panel in axes:
         panel.axvline(course.cutoff, **_CUTOFF)
-        panel.set(
-            xlim=np.array([-0.01, 1.02]) * course.levels["time"].max(),
-            ylim=(0, panel.get_ylim()[1]),
-        )
+        panel.set_xlim(np.array([-0.01, 1.02]) * course.levels["time"].max())
         panel.yaxis.set_major_locator(
             MaxNLocator(2 if panel is axes[0] else 4, steps=[1, 2, 5, 10])
         )
@@ -85,7 +83,7 @@ def _method(axes: Axes, curve: Curve, levels: pd.DataFrame, colour: str) -> None
         axes.fill_between(forecast["time"], *limits, color=colour, alpha=0.2, linewidth=0)
     groups = [(levels[curve.roles == role], look) for role, look in _ROLES.items()]
     for rows, look in [*groups, (levels[levels["censored"]], _CENSORED)]:
-        axes.plot(rows["time"], rows["level"], **look)
+        axes.plot(rows["time"], rows["level"], clip_on=False, **look)
     failure = "" if curve.status == Status.OK else f": no forecast ({curve.status.label})"
     canvas.label(axes, y="mg/L", title=plain(method_name(*curve.label)) + failure)
 
@@ -99,4 +97,5 @@ def _clearance(axes: Axes, course: Course) -> None:
         axes.plot(*limits, color=style.colour, linewidth=1)
         axes.plot(path["time"], path["clearance"], linestyle="none", **style.marks())
         title += ", and filtered after each level, with 90% intervals"
+    axes.set_ylim(0, 1.12 * axes.get_ylim()[1])
     canvas.label(axes, "Time from the first record (h)", "L/h", title)

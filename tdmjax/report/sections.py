@@ -86,8 +86,9 @@ def summary(result: Result) -> Table | None:
     paired = paired.drop(columns=["n", "patients"])
     rows = thinned(where(result.metrics, **chosen), result, 1).merge(paired, "left", VARIANT)
     caption = (
-        f"{chosen['model']}, {by_scheme(chosen)}. {_intervals(result, 'Brackets')}Δ is paired with "
-        "conventional. A fixed setting is the best on these same patients."
+        f"Each method on every level that it forecast, with {chosen['model']} and "
+        f"{by_scheme(chosen)}. {_intervals(result, 'Brackets')}Δ is paired with conventional. "
+        "A fixed setting is the best on these same patients."
     )
     rows = rows[rows["n"] > 0].assign(unranked=lambda rows: rows["method"] == "first-order")
     rows = rows.sort_values(["unranked", "rrmse"]).head(_MOST_SUMMARISED)
@@ -255,7 +256,8 @@ def _model_checks(result: Result) -> Iterator[Block]:
     yield _picture(diagnostics.vpc, result, caption + _sampled(result, "vpc"))
     caption = (
         "Random effects from conventional MAP, one estimate for each case. Shrinkage is 1 less "
-        "their SD over the prior's: near 100%, the levels say little about that parameter."
+        "their SD over the prior's: near 100%, the levels say little about that parameter; below "
+        "zero, the estimates spread wider than the model expects."
     )
     yield _picture(diagnostics.etas, result, caption + _sampled(result, "etas"))
 

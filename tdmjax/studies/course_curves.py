@@ -51,7 +51,7 @@ class Course(NamedTuple):
 
     Attributes
     ----------
-    doses : `time` and `amount` (mg).
+    doses : `time`, `amount` (mg), and the `hours` that each runs.
     levels : `time`, `level` (mg/L) and `censored`.
     typical : `time` and the population's `clearance` (L/h).
     filtered : `time`, and the Kalman filter's `clearance` with `clearance_lower` and `_upper`.

@@ -6,7 +6,11 @@ import pandas as pd
 from tdmjax.engine.cases import Cases
 from tdmjax.engine.covariates import carried_forward
 from tdmjax.engine.options import SCHEMES
+from tdmjax.pk.events import infusion_hours
 from tdmjax.pk.ragged import starts
+
+# An infusion of this many hours is continuous: its rate gives the daily dose.
+_CONTINUOUS = 12
 
 
 def dosed_levels(cases: Cases) -> pd.DataFrame:
@@ -18,7 +22,9 @@ def dosed_levels(cases: Cases) -> pd.DataFrame:
     """
     levels, records, cohort = cases.levels, cases.records, cases.cohort
     source, interval = cases.events.source[levels.dose], _intervals(cases)[levels.dose]
-    constant = (records.ss[source] > 0) & (records.ii[source] == 0)
+    hours, amount = infusion_hours(records)[source], records.amt[source]
+    constant = (hours >= _CONTINUOUS) | ((records.ss[source] > 0) & (records.ii[source] == 0))
+    rate = np.divide(amount, hours, out=records.rate[source], where=hours > 0)
     weight = np.asarray(cohort.covariates.get("WT", np.full(len(records.clock), np.nan)))
     columns = {
         "course": records.course[levels.record],
@@ -28,7 +34,7 @@ def dosed_levels(cases: Cases) -> pd.DataFrame:
         "censored": cohort.events["cens"].to_numpy()[levels.record] != 0,
         "since": records.clock[levels.record] - cases.events.clock[levels.dose],
         "interval": np.where(constant, np.nan, interval),
-        "daily_dose": 24 * np.where(constant, records.rate[source], records.amt[source] / interval),
+        "daily_dose": 24 * np.where(constant, rate, amount / interval),
         "WT": carried_forward(weight, starts(records.course))[levels.record],
     }
     return pd.DataFrame(columns)[levels.dose >= 0]

@@ -68,8 +68,9 @@ class Result:
 
     def _repr_html_(self) -> str:
         name = "metrics" if "metrics" in self._tables else self.names[0]
-        table = self.read(name, parts=1).iloc[:, :15]
-        shown = table.to_html(index=False, max_rows=40, float_format="{:.3g}".format, na_rep="")
+        table = self.read(name, parts=1).dropna(axis="columns", how="all")
+        table = table.loc[:, :"rrmse_high"] if "rrmse_high" in table else table.iloc[:, :15]
+        shown = table.to_html(index=False, max_rows=40, float_format="{:.4g}".format, na_rep="")
         return f"<p>{html.escape(repr(self)[1:-1])}</p>{shown}"
 
 

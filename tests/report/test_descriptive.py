@@ -108,8 +108,24 @@ def test_the_cohort_table_matches_a_worked_example(plain):
     assert doses[["occasion", "median"]].to_numpy().tolist() == [[1, 60], [2, 30]]
 
 
+def test_a_continuous_infusion_has_the_daily_dose_of_its_rate(plain):
+    columns = {"TIME": [0, 20, 40], "AMT": [4800, 0, 0], "RATE": [100, 0, 0], "DV": [None, 20, 25]}
+    table = quick(pd.DataFrame(columns).assign(ID=1), plain).occasions
+    assert table.query("unit == 'mg/day'")["median"].tolist() == [2400, 2400]
+
+
 def test_shrinkage_is_that_of_the_fits(studied):
     fits = studied.fits.query("method == 'conventional' and levels == 'all'")
     expected = 100 * (1 - fits[["eta_CL", "eta_V"]].std() / [0.41, 0.12])
     assert studied.etas["shrinkage"].to_numpy() == pytest.approx(expected.to_numpy())
     assert studied.eta_bins.groupby("eta")["n"].sum().tolist() == [len(fits)] * 2
+
+
+def test_a_discrete_prior_is_simulated_from_its_own_points(tmp_path):
+    text = MODEL.replace('V = "40"', 'V = "volume"').replace("log_sd = 0.2", "log_sd = 0.001")
+    text = text.replace(
+        "[variances]\nV = 0.09", "[support]\nprobability = [0.3, 0.7]\nvolume = [20, 80]"
+    )
+    (path := tmp_path / "discrete.toml").write_text(text)
+    low, middle, high = quick(boluses(100), path).vpc.query("time < 1")["simulated"]
+    assert (middle / low, high / low) == pytest.approx((1, 4), rel=0.01)

@@ -73,3 +73,8 @@ def test_a_figure_that_cannot_be_drawn_says_why(studied, forecasts):
         figures.vpc(tdmjax.score(forecasts({"x": 0.2})))
     with pytest.raises(InputError, match=r"Choose from .*le2014"):
         figures.forest(studied, model="le2015")
+
+
+def test_a_notebook_can_show_a_result_and_its_figures(studied):
+    assert "rrmse_high" in studied._repr_html_()
+    assert "<svg" in figures.etas(studied)._repr_svg_()
