@@ -81,7 +81,7 @@ def _graded_sizes(packer: Packer, sizing: Sizing) -> Index:
     if packer.oldest is cases.recent:
         levels = targets = np.maximum(levels, targets * (cases.end > cases.cut))
     else:
-        levels = np.maximum(levels, 8)
+        levels = _graded(cases.cut - packer.oldest, 8, 2 if len(cases) < _FEW_CASES else 4)
     periods = np.ones_like(steps)
     if packer.histories.period is not None:
         periods = _graded(np.append(cases.levels.period, 0)[cases.end - 1] + 1, 4, 2)
