@@ -232,7 +232,7 @@ def excesses(model: tdmjax.PopulationModel, size: int, seed: int) -> np.ndarray:
 def recovery_error(model: tdmjax.PopulationModel, size: int = 50) -> float:
     """The largest error in etas fitted with no prior to eight exact levels after one dose."""
     cases = random_cases(model, size, seed=0)
-    since = cases.duration + np.array([[0], [0.5], [1], [2], [4], [8], [16], [40]])
+    since = cases.duration + np.array([[0], [0.5], [1], [2], [4], [10], [30], [100]])
     cases = replace(cases, doses=np.ones(size, int), since=since, drawn=since > 0)
     z = np.random.default_rng(0).uniform(-1.5, 1.5, (len(model.etas), size))
     cohort = event_table(replace(cases, observed=cases.predict(z))).query("OCC != 2")

@@ -47,12 +47,17 @@ def scout(
 def bending(scouted: Float[Array, "point level"], used: Bool[Array, " level"]) -> Float[Array, ""]:
     """The largest turn in the slope of a level's ln f from one side of zero to the other.
 
-    It is the distance between the two directions: 0 for a plane, and 2 for a complete fold.
+    It is the distance between the two directions: 0 for a plane, and 2 for a complete fold. Equal
+    bends along two axes leave that direction alone, so the bends across the slope count as well.
     """
     logs = stored(jnp.log(scouted + LOWEST_CONCENTRATION))
     above, below = stored((logs[1::2] - logs[0], logs[0] - logs[2::2]))
     cosine = dot(above, below) / jnp.sqrt(dot(above, above) * dot(below, below) + 1e-300)
-    return jnp.sqrt(jnp.where(used, 2 - 2 * cosine, 0.0).max(axis=0).clip(0))
+    slopes = stored((above + below) ** 2)
+    steepness = total(slopes) + 1e-300
+    across = 2 * dot(1 - slopes / steepness, jnp.abs(above - below)) / jnp.sqrt(steepness)
+    turn = jnp.maximum(jnp.sqrt((2 - 2 * cosine).clip(0)), across)
+    return jnp.where(used, turn, 0.0).max(axis=0)
 
 
 def may_have_rival(
