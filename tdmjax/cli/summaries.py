@@ -136,12 +136,15 @@ def sweep(result: Any) -> None:
     _closing(console, result)
 
 
+def _fits(counts: Mapping[str, Any]) -> str:
+    return ", ".join(f"{count:,} {status}" for status, count in counts["fits"].items())
+
+
 def fit(result: Any) -> None:
     console, counts = _console(), result.manifest["counts"]
     _opening(console, result.manifest)
-    fits = ", ".join(f"{count:,} {status}" for status, count in counts["fits"].items())
     console.print(
-        f"Fits: {fits}. Levels: {counts['levels_fitted']:,} fitted, "
+        f"Fits: {_fits(counts)}. Levels: {counts['levels_fitted']:,} fitted, "
         f"{counts['levels_not_fitted']:,} not."
     )
     _closing(console, result)
@@ -170,9 +173,14 @@ def regimens(result: Any) -> None:
             *("{:,.1f} ({:,.1f}, {:,.1f})".format(*span) for span in spans),
         )
     console.print(table)
-    fits = ", ".join(f"{n:,} {status}" for status, n in result.manifest["counts"]["fits"].items())
-    prior = result.manifest["counts"]["courses_from_the_prior_alone"]
-    console.print(f"Courses: {fits}; {prior:,} with no level, from the prior alone.")
+    counts = result.manifest["counts"]
+    console.print(
+        f"The table best has every course: {_fits(counts)}. "
+        f"{counts['courses_from_the_prior_alone']:,} have no level, and rest on the prior. "
+        f"For {counts['courses_unlikely_to_meet_the_target']:,}, no candidate has a probability "
+        "of a half.",
+        soft_wrap=True,
+    )
     _closing(console, result)
 
 

@@ -127,9 +127,12 @@ class RegimensJob:
 
 
 def _counts(cohort: Cohort, histories: Histories, answers: Answers) -> Counter[str]:
-    counts, fitted = count_misfits(histories), answers.n_levels[answers.status == Status.OK]
+    ok = answers.status == Status.OK
+    counts, fitted = count_misfits(histories), answers.n_levels[ok]
     counts.update(f"fits/{Status(code).label}" for code in answers.status.tolist())
     counts["courses_from_the_prior_alone"] = int((fitted == 0).sum())
+    likeliest = answers.summary[COLUMNS.index("probability"), ok, ..., 0].max(axis=(1, 2))
+    counts["courses_unlikely_to_meet_the_target"] = int((likeliest < 0.5).sum())
     counts["levels_fitted"] = int(fitted.sum())
     counts["left_out/levels_not_fitted"] = int((cohort.events["evid"] == 0).sum() - fitted.sum())
     counts["left_out/doses_after_the_last_record"] = int(doses_not_yet_due(cohort).sum())
