@@ -1,4 +1,4 @@
-"""How well each method forecasts: on simulated cohorts, and on public real ones if they are at hand.
+"""How well each method forecasts: on simulated cohorts, and on public real ones if at hand.
 
     python -m benchmarks.accuracy [--seed S] [--reference FOLDER]
 

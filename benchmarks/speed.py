@@ -151,7 +151,8 @@ class Speed:
     def scale(self) -> Rows:
         self._study(100_000, cached=True)
         small, large = (self._study(patients, cached=True) for patients in (100_000, 1_000_000))
-        text = f"{large.wall:.0f} s; {large.gibibytes:.1f} GiB; {large.wall / small.wall:.1f} x 100,000"
+        growth = large.wall / small.wall
+        text = f"{large.wall:.0f} s; {large.gibibytes:.1f} GiB; {growth:.1f} x the time of 100,000"
         yield "Study of 1,000,000", text
         one, two = (self._study(300_000, cached=True, cores=cores).wall for cores in (1, 2))
         yield "Two cores against one, 300,000", f"{one / two:.2f} x"

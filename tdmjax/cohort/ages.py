@@ -4,7 +4,7 @@ import numpy as np
 
 from tdmjax.cohort.account import Account
 from tdmjax.cohort.covariates import Covariates
-from tdmjax.cohort.runs import any_by
+from tdmjax.runs import any_by
 
 YEAR_DAYS = 365.25
 TERM_WEEKS = 40

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 
@@ -46,3 +47,8 @@ class Cohort:
     courses: pd.DataFrame
     events: pd.DataFrame
     covariates: pd.DataFrame
+
+
+def patient_keys(patients: np.ndarray) -> np.ndarray:
+    """The `patient_key` of each identifier. Folds and resamples follow from it."""
+    return pd.util.hash_array(patients, categorize=False)

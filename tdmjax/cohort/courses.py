@@ -6,7 +6,7 @@ import numpy as np
 
 from tdmjax.cohort.draft import Draft
 from tdmjax.cohort.records import LEVEL, RESET
-from tdmjax.cohort.runs import any_by, run_starts
+from tdmjax.runs import any_by, run_starts
 
 MOST_EVENTS = 100_000
 MOST_HOURS = 1e6

@@ -7,7 +7,7 @@ from tdmjax.cohort.fields import Fields
 from tdmjax.cohort.findings import Rows
 from tdmjax.cohort.occasions import ROUNDING_HOURS, last_doses
 from tdmjax.cohort.records import DOSE, LEVEL, RESET_AND_DOSE
-from tdmjax.cohort.runs import run_starts
+from tdmjax.runs import run_starts
 
 SHORTEST_INFUSION = 1.5 / 60
 _LARGEST_DOSE = 50_000

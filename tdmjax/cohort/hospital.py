@@ -18,13 +18,13 @@ from tdmjax.cohort.hospital_tables import Piece, read_doses, read_levels, read_m
 from tdmjax.cohort.layout import Layout
 from tdmjax.cohort.mapping import Mapping
 from tdmjax.cohort.records import DOSE, LEVEL, OTHER
-from tdmjax.cohort.runs import any_by, latest, run_starts
 from tdmjax.cohort.shards import stack_covariates
 from tdmjax.cohort.sheet import Sheet, whole_sheet
 from tdmjax.cohort.side_table import SideTable, side_table
 from tdmjax.cohort.source import PLACE
 from tdmjax.cohort.times import read_times
 from tdmjax.errors import InputError
+from tdmjax.runs import any_by, latest, run_starts
 
 _UNTREATED = "patient has no dose or level"
 _BIRTH = "#birth"

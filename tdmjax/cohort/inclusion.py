@@ -9,8 +9,8 @@ import pandas as pd
 
 from tdmjax.cohort.cohort import Cohort
 from tdmjax.cohort.occasions import course_counts
-from tdmjax.cohort.runs import any_by
 from tdmjax.errors import InputError
+from tdmjax.runs import any_by
 
 _COMPARISONS = {
     ">=": operator.ge,

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from tdmjax.cohort.cohort import Cohort
-from tdmjax.cohort.runs import latest, run_starts
+from tdmjax.runs import latest, run_starts
 
 NO_OCCASION = -1
 # Differences of decimal times carry rounding error: 16.1 - 4.1 is more than 12.

@@ -13,7 +13,7 @@ import pandas as pd
 
 from tdmjax.cohort.account import INVALID, Account
 from tdmjax.cohort.ages import derive_ages
-from tdmjax.cohort.cohort import Cohort
+from tdmjax.cohort.cohort import Cohort, patient_keys
 from tdmjax.cohort.courses import arrange_courses
 from tdmjax.cohort.doubts import flag_doubts
 from tdmjax.cohort.draft import Draft
@@ -27,12 +27,12 @@ from tdmjax.cohort.layout import open_layout
 from tdmjax.cohort.mapping import load_mapping, mapping_path
 from tdmjax.cohort.options import DEFAULT_OPTIONS, ReadOptions
 from tdmjax.cohort.records import settle_records
-from tdmjax.cohort.runs import run_starts
 from tdmjax.cohort.shards import cohort_shards, join_shards, select_courses, table_shards
 from tdmjax.cohort.sheet import read_sheet
 from tdmjax.cohort.side_table import read_joins
 from tdmjax.cohort.vocabulary import EVENTS
 from tdmjax.errors import InputError
+from tdmjax.runs import run_starts
 
 CohortSource: TypeAlias = str | os.PathLike | pd.DataFrame | dict[str, pd.DataFrame]
 ROWS_PER_SHARD = 500_000
@@ -159,7 +159,7 @@ def _finished(draft: Draft, account: Account) -> tuple[Cohort, np.ndarray]:
         draft = arrange_courses(settle_records(draft))
         rows = draft.rows
         patients = pd.array(draft.patients, "str")
-        keys = pd.util.hash_array(patients.to_numpy(object), categorize=False)
+        keys = patient_keys(patients.to_numpy(object))
         courses = {"id": pd.array(rows.ids, "str"), "patient": patients, "patient_key": keys}
         events = {"course": rows.course, "row": rows.places & (ROWS_PER_FILE - 1)}
         events |= {name: draft.fields[name] for name in _EVENT_COLUMNS}

@@ -7,7 +7,7 @@ import numpy as np
 from tdmjax.cohort.draft import Draft
 from tdmjax.cohort.fields import Fields
 from tdmjax.cohort.findings import Rows
-from tdmjax.cohort.runs import latest
+from tdmjax.runs import latest
 
 MOST_ADDL = 10_000
 LEVEL, DOSE, OTHER, RESET, RESET_AND_DOSE = range(5)

@@ -12,9 +12,9 @@ from tdmjax.cohort.account import Account
 from tdmjax.cohort.cohort import Cohort
 from tdmjax.cohort.findings import Findings
 from tdmjax.cohort.layout import Layout
-from tdmjax.cohort.runs import run_starts
 from tdmjax.cohort.sheet import read_sheet
 from tdmjax.cohort.source import PLACE
+from tdmjax.runs import run_starts
 
 
 def table_shards(layout: Layout, rows_per_shard: int, account: Account) -> Iterator[pa.Table]:

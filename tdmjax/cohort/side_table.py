@@ -12,10 +12,10 @@ from tdmjax.cohort.covariates import Covariates, read_covariates
 from tdmjax.cohort.draft import Draft, patients_of
 from tdmjax.cohort.layout import open_layout
 from tdmjax.cohort.mapping import Mapping, TableMapping
-from tdmjax.cohort.runs import any_by
 from tdmjax.cohort.sheet import Sheet, whole_sheet
 from tdmjax.cohort.vocabulary import JOINED, plain_name
 from tdmjax.errors import InputError
+from tdmjax.runs import any_by
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from tdmjax.cohort.cells import Labels, is_among, written_numbers
 from tdmjax.cohort.dates import DAY, Stamps, clock_seconds, parse_stamps
-from tdmjax.cohort.runs import any_by
 from tdmjax.cohort.sheet import Sheet
 from tdmjax.cohort.vocabulary import DATE_ORDERS
+from tdmjax.runs import any_by
 from tdmjax.units import HOURS
 
 _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tdmjax.engine.packing import Block, Packer, Shape
-from tdmjax.pk.ragged import Index, starts
+from tdmjax.runs import Index, run_starts
 
 # With fewer cases than this, computing them all at the largest shape beats compiling several.
 _FEW_CASES = 10_000
@@ -57,7 +57,7 @@ def blocks(
     # Kinds run from short to long and back by turns, so that a batch across two is still alike.
     kind = np.unique(pattern * (count.max() + 1) + count, return_inverse=True)[1]
     order = np.lexsort((np.where(kind % 2, -history, history), kind, *sizes))
-    bounds = np.flatnonzero(np.logical_or.reduce([starts(size) for size in sizes[:, order]]))
+    bounds = np.flatnonzero(np.logical_or.reduce([run_starts(size) for size in sizes[:, order]]))
     for group in np.split(order, bounds[1:]):
         steps, levels, targets, periods = sizes[:, group[0]].tolist()
         lanes = next((width for width in sizing.lanes if width >= len(group)), sizing.lanes[-1])

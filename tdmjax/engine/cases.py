@@ -9,7 +9,7 @@ from tdmjax.cohort.cohort import Cohort
 from tdmjax.cohort.occasions import NO_OCCASION, number_occasions
 from tdmjax.engine.options import SCHEMES, CaseOptions
 from tdmjax.pk.events import Events, Records, expand, infusion_hours
-from tdmjax.pk.ragged import Index, latest, spread, starts
+from tdmjax.runs import Index, latest, run_starts, spread
 
 _ROUNDING = 1e-9
 
@@ -57,7 +57,7 @@ class Cases:
     @cached_property
     def course_record(self) -> Index:
         """The first record of each case's course."""
-        return np.flatnonzero(starts(self.records.course))[self.course]
+        return np.flatnonzero(run_starts(self.records.course))[self.course]
 
     @cached_property
     def cutoff_record(self) -> Index:
@@ -115,8 +115,8 @@ def forecast_cases(cohort: Cohort, options: CaseOptions) -> Cases:
     """A case for each occasion that has another after it. Levels before any dose are left out."""
     records, events, levels = _tabulate(cohort, options, keep_undosed=False)
     course = records.course[levels.record]
-    opens_course = starts(course)
-    bounds = np.append(np.flatnonzero(opens_course | starts(levels.period)), len(course))
+    opens_course = run_starts(course)
+    bounds = np.append(np.flatnonzero(opens_course | run_starts(levels.period)), len(course))
     followed = np.flatnonzero(~np.append(opens_course, True)[bounds[1:]])
     recent, cut, end = bounds[followed], bounds[followed + 1], bounds[followed + 2]
     first = latest(opens_course)[recent]
@@ -141,8 +141,8 @@ def _tabulate(
     occasion = number_occasions(cohort, options.occasion_hours)
     if not keep_undosed:
         record, occasion = record[occasion != NO_OCCASION], occasion[occasion != NO_OCCASION]
-    opens_course = starts(records.course[record])
-    count = np.cumsum(opens_course | starts(occasion))
+    opens_course = run_starts(records.course[record])
+    count = np.cumsum(opens_course | run_starts(occasion))
     dose, scheme = _place_in_interval(records, events, events.of_record[record], options)
     return (
         records,
@@ -170,7 +170,11 @@ def _place_in_interval(
     after = clock[level] - clock[dose] - duration[events.source[dose]]
     earliest, latest_peak = options.peak_window
     peak = in_course(dose) & (after >= earliest - _ROUNDING) & (after <= latest_peak + _ROUNDING)
-    before = clock[following] - clock[level]
-    trough = in_course(following) & (before <= options.trough_window + _ROUNDING)
+    due = np.where(in_course(following), clock[following], np.inf)
+    # A steady state says when the next dose is due, even where none is recorded.
+    repeat = clock[dose] + np.where(records.ss > 0, records.ii, 0.0)[events.source[dose]]
+    repeats = in_course(dose) & (repeat > clock[dose]) & (repeat >= clock[level] - _ROUNDING)
+    due = np.where(repeats, np.minimum(due, repeat), due)
+    trough = due - clock[level] <= options.trough_window + _ROUNDING
     codes = [SCHEMES.index(name) for name in ("peak", "trough", "mid")]
     return np.where(in_course(dose), dose, -1), np.select([peak, trough], codes[:2], codes[2])

@@ -6,7 +6,7 @@ import numpy as np
 
 from tdmjax.engine.cases import Cases
 from tdmjax.model.population import DOSE_PARAMETERS, PopulationModel
-from tdmjax.pk.ragged import Index, earliest, latest, starts
+from tdmjax.runs import Index, earliest, latest, run_starts
 from tdmjax.status import Status
 
 
@@ -38,7 +38,7 @@ class Terms:
 
 def evaluate_terms(cases: Cases, model: PopulationModel) -> Terms:
     """Before its first record a covariate takes that record's value, if the fit may know it."""
-    opens, clock = starts(cases.records.course), cases.records.clock
+    opens, clock = run_starts(cases.records.course), cases.records.clock
     columns, known = {}, np.ones(len(cases), bool)
     for name in model.covariates:
         values = carried_forward(cases.cohort.covariates[name].to_numpy(), opens)
@@ -47,7 +47,7 @@ def evaluate_terms(cases: Cases, model: PopulationModel) -> Terms:
             values, since = values[first], first[cases.course_record]
             known &= ~np.isnan(values[since]) & (clock[since] <= clock[cases.cutoff_record])
         columns[name] = values
-    changes = np.logical_or.reduce([opens, *map(starts, columns.values())])
+    changes = np.logical_or.reduce([opens, *map(run_starts, columns.values())])
     run, distinct = np.cumsum(changes) - 1, np.flatnonzero(changes)
     columns = {name: values[distinct] for name, values in columns.items()}
     values = model.terms(columns, len(distinct))

@@ -8,9 +8,9 @@ from tdmjax.engine.cases import Cases
 from tdmjax.engine.covariates import Terms, evaluate_terms
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.events import Records, by_compartment, infusion_hours
-from tdmjax.pk.ragged import Index, earliest, latest, starts
 from tdmjax.pk.simulate import DOSE_PARAMETER_CAP
 from tdmjax.pk.timeline import FOREVER, Timeline, build_timeline, covariate_records
+from tdmjax.runs import Index, earliest, latest, run_starts
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def _reach(
     if not structure.dose_parameters:
         return hours
     # The course's highest value is a bound whichever record's covariates a cut-off leaves in force.
-    course_runs = terms.run[starts(records.course)]
+    course_runs = terms.run[run_starts(records.course)]
     highest = {
         name: np.maximum.reduceat(np.nan_to_num(terms.typical[name], posinf=0), course_runs)[
             records.course
@@ -115,7 +115,7 @@ def _periods(cases: Cases) -> tuple[Index, Index]:
     is_level, own = np.zeros(len(occ), bool), np.zeros(len(occ), np.int64)
     is_level[cases.levels.record], own[cases.levels.record] = True, cases.levels.period
     before = latest(is_level)
-    lingers = is_level[before] & (course[before] == course) & (occ == occ[before])
+    lingers = (before >= 0) & (course[before] == course) & (occ == occ[before])
     period = np.where(lingers, own[before], own[earliest(is_level)])
     if cases.options.covariate_timing == "next":
         return period, period

@@ -7,7 +7,7 @@ import numpy as np
 from tdmjax.engine.histories import Histories
 from tdmjax.engine.packing import Block
 from tdmjax.methods.base import Forecast, Method
-from tdmjax.pk.ragged import Index
+from tdmjax.runs import Index
 from tdmjax.status import ABSENT, Status
 
 Columns = dict[str, np.ndarray]
@@ -29,7 +29,8 @@ class Outcome:
         self.lean = lean
         self.cases, self.model = histories.cases, histories.model
         self.method, self.scheme, self.labels = method, scheme, method.labels
-        status = np.where(self.cases.has(scheme), histories.terms.status, np.int8(ABSENT))
+        applies = histories.terms.status if method.needs.uses_model else np.int8(Status.OK)
+        status = np.where(self.cases.has(scheme), applies, np.int8(ABSENT))
         self.status = np.tile(status, (len(self.labels), 1))
         self.n_levels = np.zeros(len(self.cases), np.int32)
         self.per_fit: Columns = {}

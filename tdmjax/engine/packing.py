@@ -11,7 +11,7 @@ from tdmjax.engine.options import SCHEMES
 from tdmjax.methods.base import Needs
 from tdmjax.pk.case import Case, LastDose, Levels, Samples, Steps
 from tdmjax.pk.events import infusion_hours
-from tdmjax.pk.ragged import Index, latest, spread, starts
+from tdmjax.runs import Index, latest, run_starts, spread
 
 FOLDS = 5
 _ALIGNMENT = 64  # bytes; JAX then uses a NumPy array on the CPU without copying it
@@ -50,7 +50,7 @@ class Packer:
     def __init__(self, histories: Histories, needs: Needs) -> None:
         self.histories, self.cases = histories, histories.cases
         self.oldest = self.cases.oldest(needs.all_levels)
-        cohort, opens = self.cases.cohort, starts(self.cases.records.course)
+        cohort, opens = self.cases.cohort, run_starts(self.cases.records.course)
         absent = np.full(len(opens) if needs.covariates else 0, np.nan)
         self._covariates = {
             name: carried_forward(np.asarray(cohort.covariates.get(name, absent), float), opens)
@@ -59,6 +59,7 @@ class Packer:
         self._stop = np.append(histories.stop, 0)
         self._value, self._cens = cohort.events["dv"].to_numpy(), cohort.events["cens"].to_numpy()
         self._fitted = (self._cens == 0) | (self.cases.options.censored == "likelihood")
+        self._fitted &= ~np.isnan(self._value)  # a sample may only mark a time
         self._censors = (self._cens[self._fitted] != 0).any()
         self._fold = (cohort.courses["patient_key"].to_numpy() % FOLDS).astype(np.int32)
         self._scheme = np.append(self.cases.levels.scheme, 0)

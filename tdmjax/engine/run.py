@@ -17,7 +17,7 @@ from tdmjax.engine.packing import Block, Packer
 from tdmjax.methods.base import Forecast, Method, Needs, forecast_batch
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel, numeric_model
-from tdmjax.pk.ragged import Index
+from tdmjax.runs import Index
 from tdmjax.status import Status
 
 # A batch stops iterating when one case in this many is left; those are regrouped and run again.
@@ -53,7 +53,8 @@ def run_methods(
     for outcome in outcomes:
         needs = outcome.method.needs
         all_levels = needs.all_levels and histories.cases.options.history == "last"
-        by_needs[Needs(all_levels, needs.covariates)].append(outcome)
+        uses_model = needs.uses_model or not histories.terms.status.any()
+        by_needs[Needs(all_levels, needs.covariates, uses_model=uses_model)].append(outcome)
     for needs, alike in by_needs.items():
         _run_alike(Packer(histories, needs), alike, device)
     return outcomes

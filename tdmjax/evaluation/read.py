@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from tdmjax.cohort.account import Account
 from tdmjax.cohort.cells import as_labels, plain_numbers
+from tdmjax.cohort.cohort import patient_keys
 from tdmjax.cohort.covariates import read_covariates
 from tdmjax.cohort.layout import Layout, open_layout
 from tdmjax.cohort.mapping import load_mapping
@@ -156,7 +157,7 @@ def _patient_keys(sheet: Sheet) -> np.ndarray:
     """The cohort's hash of `PATIENT`, or of `ID` where that is empty."""
     patients = sheet.labels("PATIENT") if "PATIENT" in sheet else sheet.ids
     of_patient, of_id = (
-        labels.spread(pd.util.hash_array(labels.texts.to_numpy(False), categorize=False))
+        labels.spread(patient_keys(labels.texts.to_numpy(False)))
         for labels in (patients, sheet.ids)
     )
     return np.where(patients.among([""]), of_id, of_patient)

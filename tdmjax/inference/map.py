@@ -2,15 +2,7 @@
 
 Each pass of the loop simulates once. A case works through its own list of tasks and moves on as
 soon as one converges, so that a batch waits for the largest *total* of iterations rather than for
-the slowest case at every coefficient. The tasks form *chains*, in which each coefficient starts
-from its neighbour's solution:
-
-- Chain 0 starts at zero and runs from the largest coefficient to the smallest.
-- Where `search.may_have_rival` says so, three rings of chains start far out. Two run the other way,
-  from around zero and from around the best minimum, and the third runs down from the conventional
-  coefficient. Each chain ends when it meets the best minimum known.
-- A last chain retraces the best minima upward. A valley that the others fell into only at a small
-  coefficient is often the best at larger ones too.
+the slowest case at every coefficient. `chains` sets the order of the tasks.
 """
 
 from typing import Any, NamedTuple
@@ -22,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from tdmjax.inference import search
+from tdmjax.inference.chains import Chains, Leap, Task
 from tdmjax.inference.objective import (
     Quadratic,
     data_term,
@@ -41,7 +34,8 @@ from tdmjax.status import Status
 TOLERANCE = 3e-5
 # A later chain is abandoned once its Newton step lands this near the best minimum known.
 _SAME_MINIMUM = 0.03
-_AROUND_BEST, _FALLING, _RETRACE = 2, 3, 4
+# With no prior, etas can run off to a plateau on which steps are small. That is no minimum.
+_RUN_OFF = 20.0
 
 
 class Fit(NamedTuple):
@@ -58,10 +52,15 @@ class Fit(NamedTuple):
     evaluations: Int[Array, ""]
 
 
-class _Task(NamedTuple):
-    chain: Int[Array, ""]
-    coef: Int[Array, ""]
-    iteration: Int[Array, ""]
+class _Problem(NamedTuple):
+    """What stays the same from one iteration to the next."""
+
+    model: NumericModel
+    case: Case
+    coefs: Float[Array, " coef"]
+    chains: Chains
+    steps: Stepper
+    bend: Float[Array, ""]
 
 
 class _Memory(NamedTuple):
@@ -74,10 +73,11 @@ class _Memory(NamedTuple):
 
 class _State(NamedTuple):
     z: Float[Array, " eta"]
-    task: _Task
+    task: Task
     memory: _Memory
     optimizer: Any
     chains: Int[Array, ""]
+    leap: Leap
     best: Float[Array, "coef objective_and_eta"]
     evaluations: Int[Array, ""]
 
@@ -98,18 +98,18 @@ def fit_map(
     if jnp.ndim(flat_coefs) == 0:
         *single, n_levels, evaluations = fit_map(model, case, jnp.reshape(flat_coefs, 1), optimizer)
         return Fit._make([*(field[0] for field in single), n_levels, evaluations])
-    flat_coefs, zero = jnp.asarray(flat_coefs, float), typical_eta(model, case)
+    coefs, zero = jnp.asarray(flat_coefs, float), typical_eta(model, case)
     scouted = search.scout(model, case, zero)
     case = without_impossible_levels(model, case, scouted[0])
-    coefs = jnp.expand_dims(flat_coefs, range(flat_coefs.ndim, zero.ndim))
-    coefs = jnp.broadcast_to(coefs, (len(flat_coefs), *zero.shape[1:]))
-    steps = stepper(optimizer, model, case)
-    n_levels = total(case.levels.used.astype(jnp.int32))
     bend = search.bending(scouted, case.levels.used)
+    problem = _Problem(
+        model, case, coefs, Chains(model, coefs), stepper(optimizer, model, case), bend
+    )
+    n_levels = total(case.levels.used.astype(jnp.int32))
     state = lax.while_loop(
         lambda state: jnp.sum(state.task.chain < state.chains) > case.spare,
-        lambda state: _iterate(model, case, coefs, steps, bend, state),
-        _first_state(case, zero, coefs, steps, jnp.minimum(n_levels, 1)),
+        lambda state: _iterate(problem, state),
+        _first_state(problem, zero, chains=jnp.minimum(n_levels, 1)),
     )
     objective, z = jnp.where(n_levels > 0, state.best[:, 0], 0.0), state.best[:, 1:]
     status = jnp.select(
@@ -122,63 +122,46 @@ def fit_map(
     return Fit(eta, z, objective, status, n_levels, state.evaluations)
 
 
-def _all_chains(model: NumericModel, coefs: Array) -> Array:
-    """A lone coefficient needs the first ring, and the second if it flattens the prior."""
-    if len(coefs) > 1:
-        return jnp.int32(2 + (3 - _skips_ring(model, coefs)) * search.n_starts(model))
-    return 1 + search.n_starts(model) * (1 + (coefs[0] < 1).astype(jnp.int32))
-
-
-def _skips_ring(model: NumericModel, coefs: Array) -> bool:
-    """With one compartment, the ring around the best minimum adds too little to pay for."""
-    return model.structure.compartments == 1 and len(coefs) > 1
-
-
-def _ring(model: NumericModel, coefs: Array, chain: Array) -> Array:
-    """The ring that a chain is in, from 1. Chain 0 and the last chain are rings of their own."""
-    ring = -(-chain // search.n_starts(model))
-    return ring + (ring >= _AROUND_BEST) * _skips_ring(model, coefs)
-
-
-def _first_state(case: Case, zero: Array, coefs: Array, steps: Stepper, chains: Array) -> _State:
-    slopes = jnp.zeros((len(case.levels.used), *zero.shape))
+def _first_state(problem: _Problem, zero: Array, chains: Array) -> _State:
+    slopes = jnp.zeros((len(problem.case.levels.used), *zero.shape))
     memory = _Memory(zero, slopes, slopes[:, :, None] * zero)
     unsolved = jnp.concatenate([jnp.full_like(zero[:1], jnp.inf), zero])
-    best = jnp.broadcast_to(unsolved, (len(coefs), *unsolved.shape))
+    best = jnp.broadcast_to(unsolved, (len(problem.coefs), *unsolved.shape))
     none = jnp.zeros_like(chains, jnp.int32)
-    return _State(
-        zero, _Task(none, none, none), memory, steps.init(zero), none + chains, best, none
-    )
+    task, optimizer = Task(none, none, none), problem.steps.init(zero)
+    return _State(zero, task, memory, optimizer, none + chains, Leap(none, zero), best, none)
 
 
-def _iterate(
-    model: NumericModel, case: Case, coefs: Array, steps: Stepper, bend: Array, state: _State
-) -> _State:
-    z, task = state.z, state.task
+def _iterate(problem: _Problem, state: _State) -> _State:
+    model, case, z, task = problem.model, problem.case, state.z, state.task
     predictions, slopes = sensitivities(model, case, z)
     memory = _learn_bends(state.memory, z, slopes, forget=task.iteration == 0)
     data = data_term(model, case, predictions, slopes, memory.bends)
 
-    here = with_prior(data, z, _at(coefs, task.coef))
+    here = with_prior(data, z, _at(problem.coefs, task.coef))
     step, convex = solve(here.hessian, -here.gradient)
-    found = stored(
-        jnp.concatenate(stored([(here.value + dot(here.gradient, step) / 2)[None], z + step]))
-    )
+    lowest = here.value + dot(here.gradient, step) / 2
+    found = stored(jnp.concatenate(stored([lowest[None], z + step])))
     known = _at(state.best, task.coef)
     running = task.chain < state.chains
-    converged = running & _within(model, step, TOLERANCE)
-    best = _put(state.best, task.coef, jnp.where(converged & (found[0] < known[0]), found, known))
+    converged = running & _within(model, step, TOLERANCE) & _within(model, z, _RUN_OFF)
+    kept = stored(jnp.where(converged & (found[0] < known[0]), found, known))
+    leap = state.leap.after(task, converged & (found[0] < known[0] - 1e-6), found[1:])
+    best = _put(state.best, task.coef, kept)
 
     met = _within(model, found[1:] - known[1:], _SAME_MINIMUM) & (known[0] < jnp.inf)
-    failed = task.iteration >= steps.patience
-    rivalled = ~convex | search.may_have_rival(model, case, z, predictions, bend)
-    doubtful = running & (failed | (converged & rivalled))
-    following = _next_task(model, coefs, task, converged | failed, met & (task.chain > 0))
+    failed = task.iteration >= problem.steps.patience
+    rivalled = ~convex | search.may_have_rival(model, case, z, predictions, problem.bend)
+    chains = jnp.where(
+        running & (failed | (converged & rivalled)), problem.chains.count, state.chains
+    )
+    following = problem.chains.after(task, converged | failed, met, leap)
     following = stored(jax.tree.map(lambda new, old: jnp.where(running, new, old), following, task))
 
-    z, optimizer = _move(model, coefs, steps, state, data, following, known[1:])
-    chains = jnp.where(doubtful, _all_chains(model, coefs), state.chains)
-    return _State(z, following, memory, optimizer, chains, best, state.evaluations + running)
+    moved, optimizer = _move(problem, state, data, following)
+    start = problem.chains.start(following.chain, kept[1:], best[-1, 1:], leap)
+    z = jnp.where(following.iteration == 0, start, moved)
+    return _State(z, following, memory, optimizer, chains, leap, best, state.evaluations + running)
 
 
 def _learn_bends(memory: _Memory, z: Array, slopes: Array, forget: Array) -> _Memory:
@@ -198,55 +181,16 @@ def _learn_bends(memory: _Memory, z: Array, slopes: Array, forget: Array) -> _Me
     return _Memory(z, slopes, stored(jnp.where(forget | jnp.isnan(bends), 0.0, bends)))
 
 
-def _next_task(model: NumericModel, coefs: Array, task: _Task, done: Array, met: Array) -> _Task:
-    """`iteration` is 0 at the start of a chain, and 1 at the start of its later tasks."""
-
-    def rises(chain: Array) -> Array:
-        return (chain > 0) & (_ring(model, coefs, chain) != _FALLING)
-
-    retracing = _ring(model, coefs, task.chain) == _RETRACE
-    done, met = done | (met & retracing), met & ~retracing
-    neighbour = task.coef + jnp.where(rises(task.chain), -1, 1)
-    ended = met | (done & ((neighbour < 0) | (neighbour >= len(coefs))))
-    conventional = jnp.minimum(total((coefs > 1).astype(jnp.int32)), len(coefs) - 1)
-    first = jnp.where(rises(task.chain + 1), len(coefs) - 1, conventional)
-    return _Task(
-        task.chain + ended,
-        jnp.where(ended, first, jnp.where(done, neighbour, task.coef)),
-        jnp.where(ended, 0, jnp.where(done, 1, task.iteration + 1)),
-    )
-
-
-def _move(
-    model: NumericModel,
-    coefs: Array,
-    steps: Stepper,
-    state: _State,
-    data: Quadratic,
-    task: _Task,
-    known: Array,
-) -> tuple[Array, Any]:
-    """The next point to evaluate. A new coefficient's first step needs no new simulation."""
-    flat_coef = _at(coefs, task.coef)
+def _move(problem: _Problem, state: _State, data: Quadratic, task: Task) -> tuple[Array, Any]:
+    """The optimiser's next point. A new coefficient's first step needs no new simulation."""
+    flat_coef, steps, z = _at(problem.coefs, task.coef), problem.steps, state.z
     optimizer = jax.tree.map(
         lambda fresh, old: jnp.where(task.iteration == 1, fresh, old),
-        steps.init(state.z),
+        steps.init(z),
         state.optimizer,
     )
-    update, optimizer = steps.update(
-        with_prior(data, state.z, flat_coef), optimizer, state.z, flat_coef
-    )
-    start = _start(model, coefs, task.chain, known, flattest=state.best[-1, 1:])
-    return jnp.where(task.iteration == 0, start, state.z + update), optimizer
-
-
-def _start(model: NumericModel, coefs: Array, chain: Array, known: Array, flattest: Array) -> Array:
-    """Where a later chain begins, from the best minimum here and that at the last coefficient."""
-    ring = _ring(model, coefs, chain)
-    distance = jnp.maximum(jnp.sqrt(dot(known, known)), search.SCOUT_DISTANCE)
-    away = distance * search.direction((chain - 1) % search.n_starts(model), known)
-    centre = jnp.where((ring == _AROUND_BEST) | (ring == _RETRACE), flattest, 0.0)
-    return centre + jnp.where(ring == _RETRACE, 0.0, away)
+    update, optimizer = steps.update(with_prior(data, z, flat_coef), optimizer, z, flat_coef)
+    return z + update, optimizer
 
 
 def _within(model: NumericModel, step: Array, tolerance: float) -> Bool[Array, ""]:

@@ -32,6 +32,7 @@ class Needs(NamedTuple):
     all_levels : every earlier level, whatever the study's `history` says.
     covariates : those to put in the case. They are NaN until first recorded.
     schemes : the only schemes under which it can run, or None for any.
+    uses_model : False if it needs none of the model's parameters, and so none of its covariates.
     broadcasts : whether its code also works with a trailing axis of cases. The engine then hands
         it whole batches, which is faster on a CPU than the layout that `jax.vmap` chooses.
     """
@@ -39,6 +40,7 @@ class Needs(NamedTuple):
     all_levels: bool = False
     covariates: tuple[str, ...] = ()
     schemes: tuple[str, ...] | None = None
+    uses_model: bool = True
     broadcasts: bool = True
 
 

@@ -30,7 +30,7 @@ class _Line(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class FirstOrder:
-    """k and V from the preceding occasion's levels, assuming steady state unless after a first dose.
+    """k and V from the preceding occasion's levels, at steady state unless after a first dose.
 
     The forecast starts from the last of those levels and adds the doses really given after it.
     A trough drawn before the dose counts as one drawn an interval later. More than two levels are
@@ -38,7 +38,7 @@ class FirstOrder:
     """
 
     labels = (Label("first-order"),)
-    needs = Needs(schemes=("all",))
+    needs = Needs(schemes=("all",), uses_model=False)
     columns = Columns(per_fit=("k", "V", "AUC24"))
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdmjax.pk.ragged import Index, spread, starts
+from tdmjax.runs import Index, run_starts, spread
 
 # Times are compared as whole ticks, so that 0.3 + 7.9 and 8.2 are the same instant.
 TICKS_PER_HOUR = 10_000_000
@@ -53,7 +53,7 @@ def to_ticks(hours: np.ndarray) -> Index:
 
 def expand(records: Records) -> Events:
     """Put each implied dose in its place: before any record written for the same time."""
-    opens = starts(records.course)
+    opens = run_starts(records.course)
     empties = (records.evid >= 3) | (records.ss == 1)
     is_dose = (records.evid == 1) | (records.evid == 4)
     tick = _one_axis(records.clock, opens)

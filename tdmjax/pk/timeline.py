@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tdmjax.pk.events import Events, Records, last_of_episode, to_ticks
-from tdmjax.pk.ragged import Index, earliest, spread
+from tdmjax.runs import Index, earliest, spread
 
 FOREVER = 1e30
 """The span of a reset, in hours."""

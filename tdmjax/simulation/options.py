@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, InstanceOf
+
+from tdmjax.model.population import PopulationModel
 
 
 class SimulationOptions(BaseModel):
@@ -11,7 +13,7 @@ class SimulationOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    model: str | Path = Field(
+    model: str | Path | InstanceOf[PopulationModel] = Field(
         default="le2014", description="The library model or model file that the patients follow."
     )
     population: Literal["auto", "neonates", "children", "adults"] = Field(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from tdmjax.pk.ragged import Index, spread
+from tdmjax.runs import Index, spread
 from tdmjax.simulation.protocols import Protocol
 
 MOST_OCCASIONS = 8

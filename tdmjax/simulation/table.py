@@ -16,7 +16,7 @@ from tdmjax.errors import InputError
 from tdmjax.model.load import load_model
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.numeric_model import numeric_model
-from tdmjax.pk.ragged import latest, starts
+from tdmjax.runs import latest, run_starts
 from tdmjax.simulation.kidneys import draw_changes
 from tdmjax.simulation.options import SimulationOptions
 from tdmjax.simulation.patients import (
@@ -93,7 +93,7 @@ def _plan(
 
 def _covariates(patients: Columns, schedule: Schedule, rise: np.ndarray) -> Columns:
     """Ages and creatinine are renewed when creatinine is measured, and carried forward."""
-    measured = (schedule.kind == Kind.CREATININE) | starts(schedule.patient)
+    measured = (schedule.kind == Kind.CREATININE) | run_starts(schedule.patient)
     patient, days = schedule.patient[measured], schedule.time[measured] / 24
     ratio, source = np.exp(rise[measured]), np.cumsum(measured) - 1
     factors = {"SCR": ratio, "CRCL": 1 / ratio}
@@ -110,7 +110,7 @@ def _at_start(patients: Columns, schedule: Schedule) -> Columns:
 
 
 def _treatment_covariates(rng: Generator, schedule: Schedule, clearance: np.ndarray) -> Columns:
-    level = latest((schedule.kind == Kind.LEVEL) | starts(schedule.patient))
+    level = latest((schedule.kind == Kind.LEVEL) | run_starts(schedule.patient))
     since = schedule.time - schedule.time[level]
     columns = (schedule.patient.astype(float), clearance, since, rng.random(len(since)))
     return dict(zip(Treatment.needs.covariates, columns, strict=True))
@@ -147,7 +147,7 @@ def _events(
             "changes. Bound it in the formula with max()."
         )
     read = {name: values[0] for name, values in outcome.per_level.items()}
-    is_level, opens = schedule.kind == Kind.LEVEL, starts(schedule.patient)
+    is_level, opens = schedule.kind == Kind.LEVEL, run_starts(schedule.patient)
     level, true, dose = np.full((3, len(opens)), np.nan)
     level[is_level], true[is_level] = significant(read["measured"], 4, np), read["true"]
     dose[is_level], dose[opens] = read["dose"], treatment.plan.dose

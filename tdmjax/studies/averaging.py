@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tdmjax.pk.ragged import Index
+from tdmjax.runs import Index
 from tdmjax.status import Status
 from tdmjax.studies.series import Series
 

@@ -21,7 +21,7 @@ from tdmjax.methods.base import LOWER, UPPER, Label, Method
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.events import infusion_hours
 from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.ragged import earliest
+from tdmjax.runs import earliest
 from tdmjax.status import Status
 from tdmjax.studies.profiles import simulate_levels
 from tdmjax.studies.survey import courses_at

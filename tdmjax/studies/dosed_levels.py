@@ -7,7 +7,7 @@ from tdmjax.engine.cases import Cases
 from tdmjax.engine.covariates import carried_forward
 from tdmjax.engine.options import SCHEMES
 from tdmjax.pk.events import infusion_hours
-from tdmjax.pk.ragged import starts
+from tdmjax.runs import run_starts
 
 # An infusion of this many hours is continuous: its rate gives the daily dose.
 _CONTINUOUS = 12
@@ -35,7 +35,7 @@ def dosed_levels(cases: Cases) -> pd.DataFrame:
         "since": records.clock[levels.record] - cases.events.clock[levels.dose],
         "interval": np.where(constant, np.nan, interval),
         "daily_dose": 24 * np.where(constant, rate, amount / interval),
-        "WT": carried_forward(weight, starts(records.course))[levels.record],
+        "WT": carried_forward(weight, run_starts(records.course))[levels.record],
     }
     return pd.DataFrame(columns)[levels.dose >= 0]
 
@@ -45,7 +45,7 @@ def _intervals(cases: Cases) -> np.ndarray:
     records, events = cases.records, cases.events
     dose = np.flatnonzero(events.is_dose)
     source = events.source[dose]
-    first = starts(np.cumsum(events.empties | events.opens_course)[dose])
+    first = run_starts(np.cumsum(events.empties | events.opens_course)[dose])
     gap = np.where(first, np.nan, np.diff(events.clock[dose], prepend=0))
     gap = np.where(first, np.roll(gap, -1), gap)
     gap = np.where(records.ss[source] > 0, records.ii[source], gap)

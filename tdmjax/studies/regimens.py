@@ -12,7 +12,7 @@ from tdmjax.engine.batching import Sizing, blocks
 from tdmjax.engine.histories import Histories, build_histories
 from tdmjax.engine.kernels import call, place
 from tdmjax.engine.options import SCHEMES, CaseOptions
-from tdmjax.engine.packing import Block
+from tdmjax.engine.packing import Block, Packer
 from tdmjax.errors import InputError
 from tdmjax.evaluation.tallies import Tally
 from tdmjax.inference.lattice import MOST_NODES
@@ -26,7 +26,6 @@ from tdmjax.pk.regimen import Schedule
 from tdmjax.status import Status
 from tdmjax.studies.jobs import ShardResult, count_misfits
 from tdmjax.studies.regimens_cases import (
-    OpenPacker,
     doses_not_yet_due,
     last_weights,
     open_courses,
@@ -54,7 +53,7 @@ class RegimensJob:
     def __call__(self, cohort: Cohort, device: Any) -> ShardResult:
         histories = build_histories(open_courses(cohort, self.options), self.model)
         self._require_short_lags(histories)
-        answers, packer = self._blank(histories), OpenPacker(histories, self.source.needs)
+        answers, packer = self._blank(histories), Packer(histories, self.source.needs)
         thorough = replace(self, source=replace(self.source, count=MOST_NODES))
         for job, due in ((self, Status.OK), (thorough, Status.POOR_INTEGRATION)):
             for _, block in blocks(packer, np.flatnonzero(answers.status == due), ["all"], _SIZING):
@@ -83,7 +82,7 @@ class RegimensJob:
             np.where(np.isnan(scale), np.int8(Status.MISSING_COVARIATE), histories.terms.status),
         )
 
-    def _fill(self, answers: Answers, packer: OpenPacker, block: Block, device: Any) -> None:
+    def _fill(self, answers: Answers, packer: Packer, block: Block, device: Any) -> None:
         chosen, (model, case) = block.chosen, place(self._arguments(packer, block), device)
         values, weight, n_levels = call(present_states, device, self.source, model, case)
         patients = Patients(self.source, model, case, values)
@@ -100,7 +99,7 @@ class RegimensJob:
         answers.status[chosen] = self._status(weight, answers.summary[:, chosen])
         answers.n_levels[chosen] = n_levels[: len(chosen)]
 
-    def _arguments(self, packer: OpenPacker, block: Block) -> tuple[Any, Any]:
+    def _arguments(self, packer: Packer, block: Block) -> tuple[Any, Any]:
         fitted = packer.levels_under(block, SCHEMES.index("all"), np.ones(block.shape.lanes, bool))
         case = block.case._replace(levels=block.case.levels._replace(**fitted))
         return numeric_model(self.model, periods=block.shape.periods), case

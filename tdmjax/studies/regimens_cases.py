@@ -10,22 +10,12 @@ from tdmjax.engine.cases import Cases, whole_courses
 from tdmjax.engine.covariates import carried_forward
 from tdmjax.engine.histories import Histories
 from tdmjax.engine.options import CaseOptions
-from tdmjax.engine.packing import Packer
-from tdmjax.methods.base import Needs
 from tdmjax.pk.events import by_compartment, infusion_hours
-from tdmjax.pk.ragged import latest, starts
+from tdmjax.runs import latest, run_starts
 
 _MOMENT = 1e-3  # hours
 _ROUNDING = 1e-8
 _EVENT = ["evid", "amt", "rate", "dur", "addl", "ii", "ss", "cmt", "cens"]
-
-
-class OpenPacker(Packer):
-    """Keeps the level that marks the last record out of the fit."""
-
-    def __init__(self, histories: Histories, needs: Needs) -> None:
-        super().__init__(histories, needs)
-        self._fitted = self._fitted & ~np.isnan(self._value)
 
 
 def open_courses(cohort: Cohort, options: CaseOptions) -> Cases:
@@ -68,7 +58,7 @@ def waits(histories: Histories, intervals: np.ndarray) -> np.ndarray:
     """
     records, events = histories.cases.records, histories.cases.events
     episodes = np.flatnonzero(events.empties | events.opens_course)
-    current = np.append(starts(records.course[events.record[episodes]])[1:], True)
+    current = np.append(run_starts(records.course[events.record[episodes]])[1:], True)
     given = np.where(events.is_dose & (records.amt[events.source] > 0), events.clock, np.nan)
     began = np.fmax.reduceat(given, episodes)[current]
     ended = np.fmax.reduceat(given + _typical_reach(histories)[events.source], episodes)[current]
@@ -90,4 +80,4 @@ def last_weights(cases: Cases) -> np.ndarray:
     if "WT" not in cases.cohort.covariates:
         return np.full(len(cases), np.nan)
     weights = cases.cohort.covariates["WT"].to_numpy()
-    return carried_forward(weights, starts(cases.records.course))[cases.cutoff_record]
+    return carried_forward(weights, run_starts(cases.records.course))[cases.cutoff_record]

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from tdmjax.engine.cases import Cases
 from tdmjax.methods.regimens_options import RegimenOptions
 from tdmjax.methods.regimens_summary import COLUMNS, best_candidates
-from tdmjax.pk.ragged import Index
+from tdmjax.runs import Index
 from tdmjax.status import Status
 from tdmjax.studies.regimens_cases import last_weights
 from tdmjax.studies.tables import identifiers, numbers, status_column

@@ -12,7 +12,7 @@ from tdmjax.engine.covariates import carried_forward
 from tdmjax.engine.outcome import Outcome
 from tdmjax.evaluation.grid import ForecastGrid, Spread, Variant
 from tdmjax.methods.base import LOWER, QUANTILE_SCORES, UPPER
-from tdmjax.pk.ragged import starts
+from tdmjax.runs import run_starts
 
 
 class Series(NamedTuple):
@@ -83,7 +83,7 @@ def describe_targets(cases: Cases, covariates: Sequence[str]) -> pd.DataFrame:
         "cens": events["cens"].to_numpy()[record],
         "lead_time": cases.records.clock[record] - cases.records.clock[cutoff],
     }
-    table, opens = cases.cohort.covariates, starts(cases.records.course)
+    table, opens = cases.cohort.covariates, run_starts(cases.records.course)
     known = {name: _known_at(table[name], opens, cutoff) for name in covariates if name in table}
     return pd.DataFrame(columns | known, copy=False)
 

@@ -15,7 +15,7 @@ from tdmjax.engine.compatibility import require_covariates, unsupported_records
 from tdmjax.errors import InputError
 from tdmjax.model.load import load_model
 from tdmjax.model.population import PopulationModel
-from tdmjax.pk.ragged import spread
+from tdmjax.runs import spread
 
 SAMPLE_PATIENTS = 5000
 # A cohort that takes more memory than this is read a second time rather than kept.

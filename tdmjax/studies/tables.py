@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from tdmjax.engine.cases import Cases
 from tdmjax.engine.options import SCHEMES
 from tdmjax.methods.base import Columns
-from tdmjax.pk.ragged import Index
+from tdmjax.runs import Index
 from tdmjax.status import ABSENT, STATUS_LABELS
 from tdmjax.studies.series import Series
 

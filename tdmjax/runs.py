@@ -1,4 +1,4 @@
-"""Index arithmetic for flat arrays that hold groups of unequal size."""
+"""Arithmetic on runs of consecutive rows, such as the records of one course."""
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -13,17 +13,25 @@ def spread(counts: Index) -> tuple[Index, Index]:
 
 
 def latest(marked: Bool[np.ndarray, " n"]) -> Index:
-    """For each position, the last marked one at or before it, or 0 if there is none."""
-    return np.maximum.accumulate(np.arange(len(marked)) * marked)
+    """For each position, the last marked one at or before it; -1 before the first."""
+    rows = np.flatnonzero(marked)
+    return np.repeat(np.append(-1, rows), np.diff(rows, prepend=0, append=len(marked)))
 
 
 def earliest(marked: Bool[np.ndarray, " n"]) -> Index:
     """For each position, the first marked one at or after it, or the last if there is none."""
-    return len(marked) - 1 - latest(marked[::-1])[::-1]
+    return len(marked) - 1 - np.maximum(latest(marked[::-1]), 0)[::-1]
 
 
-def starts(group: np.ndarray) -> Bool[np.ndarray, " n"]:
+def run_starts(group: np.ndarray) -> Bool[np.ndarray, " n"]:
     """Whether each entry is the first of its run of equal values."""
     first = np.ones(len(group), bool)
     np.not_equal(group[1:], group[:-1], out=first[1:])
     return first
+
+
+def any_by(group: np.ndarray, marked: np.ndarray, groups: int) -> np.ndarray:
+    """For each group, whether one of its rows is marked."""
+    found = np.zeros(groups, bool)
+    found[group[marked]] = True
+    return found
