@@ -4,7 +4,7 @@ import numpy as np
 
 from tdmjax.cohort.covariates import read_covariates
 from tdmjax.cohort.draft import Draft, patients_of
-from tdmjax.cohort.fields import Fields, dose_fields, level_fields, skip_routes
+from tdmjax.cohort.fields import Fields, dose_fields, flag_unread_routes, level_fields, skip_routes
 from tdmjax.cohort.sheet import Sheet
 from tdmjax.cohort.times import read_times
 
@@ -17,6 +17,9 @@ def read_events(sheet: Sheet) -> Draft:
         fields["EVID"] = sheet.numbers("EVID")
     else:
         sheet.account.note("There is no EVID, so doses and levels are told apart by AMT and DV.")
+    if "RATE" not in sheet and "DUR" not in sheet:
+        sheet.account.note("There is no RATE or DUR, so no dose is an infusion.")
+    flag_unread_routes(sheet, fields)
     if sheet.layout.is_pmetrics:
         fields |= _pmetrics_codes(fields)
     rows = sheet.rows

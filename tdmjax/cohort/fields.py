@@ -31,8 +31,8 @@ def dose_fields(sheet: Sheet) -> Fields:
         fields["AMT"] = sheet.converted("AMT", sheet.numbers("AMT"), MILLIGRAMS)
     if "RATE" in sheet:
         rate = sheet.numbers("RATE")
-        factor = sheet.factor("RATE", MILLIGRAMS_PER_HOUR, milligrams / hours)
-        fields["RATE"] = rate if factor == 1 else np.where(rate < 0, rate, rate * factor)
+        per_hour = sheet.converted("RATE", rate, MILLIGRAMS_PER_HOUR, milligrams / hours)
+        fields["RATE"] = rate if per_hour is rate else np.where(rate < 0, rate, per_hour)
     if "ADM" in sheet and "AMT" in fields:
         fields["CMT"] = _compartments(sheet, fields)
     if sheet.layout.mapping.interval_means_steady_state and "II" in fields:
@@ -45,6 +45,14 @@ def skip_routes(sheet: Sheet) -> None:
     skipped = [route for route, cmt in sheet.layout.mapping.routes.items() if cmt == "skip"]
     if "ADM" in sheet and skipped:
         sheet.leave_out(sheet.labels("ADM").among(skipped), "dose by another route")
+
+
+def flag_unread_routes(sheet: Sheet, fields: Fields) -> None:
+    """An event table's ROUTE is only a covariate, so with no CMT all doses would go one way."""
+    if "ROUTE" in sheet and "CMT" not in fields:
+        remedy = 'Give a CMT, or map it: [columns] ADM = "ROUTE", with a CMT or "skip" in [routes].'
+        others = ~sheet.labels("ROUTE").among(_INTRAVENOUS) & (fields["AMT"] > 0)
+        sheet.rows.flag(others, "ROUTE is not intravenous, and is not acted on", remedy)
 
 
 def _compartments(sheet: Sheet, fields: Fields) -> np.ndarray:
@@ -72,7 +80,8 @@ def level_fields(sheet: Sheet) -> Fields:
     if signs is not None or "CENS" in sheet or "BLQ" in sheet:
         fields |= _censored(sheet, fields, signs)
     if "DVID" in sheet:
-        refuse_mixtures(sheet, "DVID", (fields["DV"] > 0) & (fields.get("MDV", 0) != 1))
+        has_result = (values > 0) | (fields["DV"] > 0)
+        refuse_mixtures(sheet, "DVID", has_result & (fields.get("MDV", 0) != 1))
     return fields
 
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tdmjax.cohort.account import Account
+from tdmjax.cohort.cells import Labels
 from tdmjax.cohort.covariates import YES_OR_NO, Covariates, read_covariates
 from tdmjax.cohort.dates import DAY
 from tdmjax.cohort.doubts import SHORTEST_INFUSION
@@ -26,7 +28,7 @@ from tdmjax.cohort.records import DOSE, LEVEL, OTHER
 from tdmjax.cohort.sheet import Sheet
 from tdmjax.cohort.source import PLACE
 from tdmjax.cohort.times import Times, read_times
-from tdmjax.cohort.vocabulary import COVARIATE_ALIASES, HOSPITAL, plain_name
+from tdmjax.cohort.vocabulary import HOSPITAL, name_and_unit
 from tdmjax.errors import InputError
 from tdmjax.units import STANDARD_COVARIATES
 
@@ -230,9 +232,7 @@ def read_measurements(sheet: Sheet) -> list[Piece]:
         return [_piece(sheet, OTHER, read_times(sheet, bare_date=DAY), {}, covariates)]
     for name in sheet.layout.covariates:
         sheet.account.not_used(f"{sheet.layout.source.name}: {sheet.layout.heading(name)}")
-    labels = sheet.labels("NAME")
-    plain = [COVARIATE_ALIASES.get(x, x) for x in map(plain_name, labels.texts.to_pylist())]
-    names = labels.renamed(pa.array(plain, pa.string()))
+    names, units = _names_and_units(sheet)
     if len(names.texts) > MOST_NAMES:
         raise InputError(
             f"{sheet.layout.source.name} names more than {MOST_NAMES} covariates. Choose among "
@@ -241,15 +241,29 @@ def read_measurements(sheet: Sheet) -> list[Piece]:
     sheet.rows.refuse(names.among([""]), "NAME", "it is empty", "Name the covariate.")
     times = read_times(sheet, bare_date=DAY)
     return [
-        _named(sheet, times, name or "VALUE", names.codes == code)
+        _named(sheet, times, units, name or "VALUE", names.codes == code)
         for code, name in enumerate(names.texts.to_pylist())
     ]
 
 
-def _named(whole: Sheet, times: Times, name: str, rows: np.ndarray) -> Piece:
+def _names_and_units(sheet: Sheet) -> tuple[Labels, pa.Array]:
+    """Each row's covariate and unit. With no UNIT, a name such as `Weight (lb)` gives both."""
+    labels, names, named_units = sheet.labels("NAME"), [], []
+    for written, bracketed in map(name_and_unit, labels.texts.to_pylist()):
+        name, ending = sheet.layout.vocabulary.meaning(written)
+        names.append(name)
+        named_units.append(bracketed or ending or "")
+    units = pa.array(named_units, pa.string()).take(labels.codes)
+    if "UNIT" in sheet:
+        given = sheet.labels("UNIT")
+        units = pc.if_else(given.among([""]), units, given.texts.take(given.codes))
+    return labels.renamed(pa.array(names, pa.string())), units
+
+
+def _named(whole: Sheet, times: Times, units: pa.Array, name: str, rows: np.ndarray) -> Piece:
     """The rows of one covariate, read as if it had a column of its own."""
-    kept = [x for x in ("ID", "PATIENT", "UNIT", PLACE) if x in whole and x != name]
-    table = whole.table.select(kept).append_column(name, whole.table["VALUE"]).filter(rows)
+    kept = {x: whole.table[x] for x in ("ID", "PATIENT", PLACE) if x in whole}
+    table = pa.table(kept | {"UNIT": units, name: whole.table["VALUE"]}).filter(rows)
     sheet = Sheet(whole.layout, table, whole.account)
     if name in STANDARD_COVARIATES:
         _leave_out_unreported(sheet, name, [])

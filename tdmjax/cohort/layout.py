@@ -15,7 +15,9 @@ from tdmjax.cohort.mapping import Mapping, TableMapping
 from tdmjax.cohort.source import Source
 from tdmjax.cohort.vocabulary import (
     DATE_ORDERS,
+    HOSPITAL,
     KNOWN_COVARIATES,
+    UNIT_COLUMNS,
     Vocabulary,
     name_and_unit,
     plain_name,
@@ -52,7 +54,10 @@ class Layout:
         for heading, unit in self.rules.units.items():
             if name in (plain_name(heading), self.ours(heading)):
                 return unit
-        return name_and_unit(self.heading(name))[1] if name in self.names else None
+        if name not in self.names:
+            return None
+        written, unit = name_and_unit(self.heading(name))
+        return self.vocabulary.meaning(written)[1] if unit is None else unit
 
     @property
     def is_pmetrics(self) -> bool:
@@ -62,7 +67,8 @@ class Layout:
     @property
     def covariates(self) -> list[str]:
         """The columns that are read as covariates."""
-        return [x for x in self.names if x not in self.vocabulary.fields and x[0] != "#"]
+        others = {*self.vocabulary.fields, *UNIT_COLUMNS.values()}
+        return [x for x in self.names if x not in others and x[0] != "#"]
 
     @property
     def filters(self) -> list[str]:
@@ -102,7 +108,7 @@ def open_layout(
             f"{source.name} has {count}. Give a table of up to {MOST_COLUMNS:,} columns."
         )
     layout = Layout(source, rules, mapping, vocabulary, _names(source.header, rules, vocabulary))
-    if problems := [*_repeated(layout), *unmatched(own, [layout]), *_absent(layout)]:
+    if problems := [*_repeated(layout), *unmatched(own, [layout]), *_absent(layout, role)]:
         raise InputError.listing(source.name, problems)
     for name, heading in zip(layout.names, source.header, strict=True):
         if name[0] == "#" and name not in layout.filters[source.is_typed_in :] and heading.strip():
@@ -134,20 +140,32 @@ def _names(header: list[str], rules: TableMapping, vocabulary: Vocabulary) -> li
     unread |= {"C"} if written[0] == "C" else set()
     free = [x for x in written if x not in unread and x not in mapped]
     taken = {*free, *mapped.values()}
-    aliased = {x: vocabulary.aliases[x] for x in free if vocabulary.aliases.get(x, x) not in taken}
+    aliased = {x: name for x in free if (name := vocabulary.meaning(x)[0]) not in taken}
     present = taken | set(aliased.values())
     if "ID" not in present:
         aliased["PATIENT"] = "ID"
     if "TIME" in vocabulary.required and "TIME" not in present:
         aliased["DATE"] = "TIME"
     names = [mapped.get(x) or (aliased.get(x, x) if x in free else "") for x in written]
-    wanted = {*vocabulary.fields, *KNOWN_COVARIATES, *mapped.values()}
+    names = _with_unit_columns(written, names)
+    wanted = {*vocabulary.fields, *KNOWN_COVARIATES, *UNIT_COLUMNS.values(), *mapped.values()}
     return [
         name
         if name in wanted or (vocabulary.open_ended and not _ROW_NUMBERS.fullmatch(name))
         else f"#{position}"
         for position, name in enumerate(names)
     ]
+
+
+def _with_unit_columns(written: list[str], names: list[str]) -> list[str]:
+    """Beside a column `weight` that is WT, `weight_units` is WT_UNIT."""
+    units = {
+        f"{theirs}_{ending}": UNIT_COLUMNS[ours]
+        for theirs, ours in zip(written, names, strict=True)
+        for ending in ("UNIT", "UNITS", "UOM")
+        if ours in UNIT_COLUMNS
+    }
+    return [units.get(name, name) for name in names]
 
 
 def _repeated(layout: Layout) -> Iterator[str]:
@@ -159,11 +177,14 @@ def _repeated(layout: Layout) -> Iterator[str]:
             yield f"{headings} could each be {name}. Remove one, or choose in the mapping."
 
 
-def _absent(layout: Layout) -> Iterator[str]:
+def _absent(layout: Layout, role: str) -> Iterator[str]:
+    section = f"{role}.columns" if role in HOSPITAL else "columns"
     headings = ", ".join(" ".join(heading.split())[:30] for heading in layout.source.header[:30])
     for name in layout.vocabulary.required:
         if name not in layout.names and not (name == "AMT" and {"RATE", "END"} <= {*layout.names}):
             yield (
                 f"there is no {name} column among {headings}. Add one, or name it in the "
-                f'mapping: [columns] {name} = "its heading".'
+                f'mapping: [{section}] {name} = "its heading".'
+                + " Values with no time belong in the patients table."
+                * ((role, name) == ("covariates", "TIME"))
             )

@@ -71,9 +71,9 @@ class Mapping(TableMapping):
     molar_mass: PositiveFloat | None = None
     interval_means_steady_state: bool = False
     routes: dict[str, Compartment | Literal["skip"]] = {}
-    given: Texts = ["Given", "Administered", "New Bag", "Started", "Completed"]
+    given: Texts = ["Given", "Administered", "New Bag", "Started", "Completed", "Yes"]
     not_given: Texts = [
-        *["Not Given", "Held", "Missed", "Refused", "Omitted"],
+        *["Not Given", "Held", "Missed", "Refused", "Omitted", "No"],
         *["Canceled", "Cancelled", "Canceled Entry", "Rate Verify"],
     ]
     stopped: Texts = ["Stopped"]

@@ -22,6 +22,7 @@ from tdmjax.cohort.export import without_formula_guard
 from tdmjax.cohort.findings import Rows
 from tdmjax.cohort.layout import Layout
 from tdmjax.cohort.source import CELLS, PLACE
+from tdmjax.cohort.vocabulary import UNIT_COLUMNS
 from tdmjax.errors import InputError
 from tdmjax.units import STANDARD_COVARIATES, unit_factor
 
@@ -120,16 +121,19 @@ class Sheet:
             self.refuse_column(name, f'"{unit}" is not one of its units', _units(name, factors))
         return factor or default
 
-    def converted(self, name: str, values: np.ndarray, factors: dict[str, float]) -> np.ndarray:
-        """Values in the default unit: from each row's UNIT, or else from the column's."""
-        factor = self.factor(name, factors)
-        if not self._has_unit_on_each_row(name):
+    def converted(
+        self, name: str, values: np.ndarray, factors: dict[str, float], default: float = 1.0
+    ) -> np.ndarray:
+        """Values in the default unit: from each row's unit, or else from the column's."""
+        factor = self.factor(name, factors, default)
+        if (column := self._unit_column(name)) is None:
             return values if factor == 1 else values * factor
-        units = self.labels("UNIT")
+        units = self.labels(column)
         known: dict[str, Any] = {x: unit_factor(factors, x) for x in units.texts.to_pylist()}
         if self.layout.unit(name) or set(known) == {""}:
             known[""] = factor
         per_row = units.spread([known[unit] or np.nan for unit in units.texts.to_pylist()])
+        per_row[values == 0] = 1.0
         unknown = np.isnan(per_row) & ~np.isnan(values)
         self.rows.refuse(unknown, name, "{} is not one of its units", _units(name, factors), units)
         return values * per_row
@@ -140,11 +144,14 @@ class Sheet:
         places = table[PLACE].to_numpy()
         self.rows = Rows(self.account.findings, places, self.ids.codes, self.ids.texts)
 
-    def _has_unit_on_each_row(self, name: str) -> bool:
+    def _unit_column(self, name: str) -> str | None:
         """A hospital table's UNIT belongs to its dose or level, or else to its one covariate."""
+        if name in UNIT_COLUMNS and UNIT_COLUMNS[name] in self:
+            return UNIT_COLUMNS[name]
         measured = [x for x in ("AMT", "DV") if x in self]
         measured = measured or [x for x in STANDARD_COVARIATES if x in self]
-        return "UNIT" in self and "UNIT" in self.layout.vocabulary.fields and measured == [name]
+        has_units = "UNIT" in self and "UNIT" in self.layout.vocabulary.fields
+        return "UNIT" if has_units and measured == [name] else None
 
     def _recoding(self, name: str) -> dict[str, str]:
         return next(

@@ -51,13 +51,12 @@ def read_hours(sheet: Sheet, name: str, default_unit: float) -> np.ndarray:
     """A length of time in hours: a number in the column's unit, `h:mm`, or a stored duration."""
     if pa.types.is_duration(sheet.table[name].type):
         return _seconds(sheet.table[name]) / 3600
-    factor = sheet.factor(name, HOURS, default_unit)
     if (numbers := sheet.plain_numbers(name)) is not None:
-        return numbers if factor == 1 else numbers * factor
+        return sheet.converted(name, numbers, HOURS, default_unit)
     labels = sheet.labels(name)
     clock = clock_seconds(labels.texts)
     numbers = sheet.numbers_in(name, labels.renamed(pc.if_else(np.isnan(clock), labels.texts, "")))
-    return np.fmax(numbers * factor, labels.spread(clock) / 3600)
+    return np.fmax(sheet.converted(name, numbers, HOURS, default_unit), labels.spread(clock) / 3600)
 
 
 def _seconds(column: pa.ChunkedArray) -> np.ndarray:
@@ -94,8 +93,7 @@ def _date_column(sheet: Sheet) -> str | None:
 
 def _numbers(sheet: Sheet, name: str, numbers: np.ndarray) -> Times:
     """Elapsed time or, beside a date column, the hour of the day."""
-    factor, date = sheet.factor(name, HOURS), _date_column(sheet)
-    hours = numbers if factor == 1 else numbers * factor
+    hours, date = sheet.converted(name, numbers, HOURS), _date_column(sheet)
     if date and sheet.decide("hour of day", lambda: not np.any(hours > 24)):
         if date == "DATE" and not sheet.rules.date_order:
             _refuse_hours_beside_dates(sheet, name)

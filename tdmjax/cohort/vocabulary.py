@@ -3,10 +3,25 @@
 import re
 from dataclasses import dataclass
 
-from tdmjax.units import STANDARD_COVARIATES
+from tdmjax.units import (
+    HOURS,
+    MILLIGRAMS,
+    MILLIGRAMS_PER_HOUR,
+    MILLIGRAMS_PER_LITRE,
+    STANDARD_COVARIATES,
+    unit_factor,
+)
 
 DATE_ORDERS = {"DATE": None, "DAT1": "dmy", "DAT2": "ymd", "DAT3": "ydm"}
 KNOWN_COVARIATES = (*STANDARD_COVARIATES, "SEX", "FEMALE", "HD")
+_UNITS = {name: quantity.factors for name, quantity in STANDARD_COVARIATES.items()} | {
+    **dict.fromkeys(["TIME", "DUR", "II"], HOURS),
+    "AMT": MILLIGRAMS,
+    "RATE": MILLIGRAMS_PER_HOUR,
+    "DV": MILLIGRAMS_PER_LITRE,
+}
+# For each quantity, the name of the column that may give its unit row by row.
+UNIT_COLUMNS = {name: f"{name}_UNIT" for name in _UNITS}
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,17 @@ class Vocabulary:
     aliases: dict[str, str]
     open_ended: bool
 
+    def meaning(self, written: str) -> tuple[str, str | None]:
+        """Our name for a column, and any unit that ends its name: DOSE_MG is ("AMT", "mg")."""
+        known = {*self.fields, *self.aliases.values()} & set(_UNITS)
+        heads = self.aliases | {"INFUSION": "DUR"}  # With no unit, it may be a flag.
+        for words in (1, 2, 3):
+            head, *tail = written.rsplit("_", words)
+            name, unit = heads.get(head, head), "/".join(x.lower() for x in tail if x != "PER")
+            if name in known and unit_factor(_UNITS[name], unit):
+                return name, unit
+        return self.aliases.get(written, written), None
+
 
 def _aliases(**others: str) -> dict[str, str]:
     return {alias: name for name, aliases in others.items() for alias in aliases.split()}
@@ -31,9 +57,12 @@ _DOSE = ("AMT", "RATE", "DUR", "ADDL", "II", "SS", "CMT", "ADM")
 _LEVEL = ("DV", "MDV", "CENS", "BLQ", "LLOQ", "LIMIT", "DVID", "OCC")
 _ID = _aliases(ID="MRN PATIENT_ID PATIENTID SUBJECT SUBJECT_ID SUBJID USUBJID")
 _TIME = _aliases(TIME="DATETIME DATE_TIME TIMESTAMP")
+_DURATION = _aliases(DUR="TINF DURATION INFUSION_DURATION INFUSION_TIME")
 _HOSPITAL = _ID | _TIME | _aliases(TIME="CHARTTIME", UNIT="UNITS UOM VALUEUOM")
-COVARIATE_ALIASES = _aliases(
-    WT="WEIGHT", HT="HEIGHT", SCR="CREATININE CREAT CREA", SEX="GENDER", HD="DIALYSIS"
+_COVARIATES = (
+    _aliases(WT="WEIGHT BODY_WEIGHT", HT="HEIGHT", SCR="CREATININE SERUM_CREATININE CREAT CREA")
+    | _aliases(SEX="GENDER", HD="DIALYSIS")
+    | {name: name for name in STANDARD_COVARIATES}
 )
 
 EVENTS = Vocabulary(
@@ -41,7 +70,8 @@ EVENTS = Vocabulary(
     (*_WHO_AND_WHEN, "EVID", *_DOSE, *_LEVEL),
     _ID
     | _TIME
-    | _aliases(AMT="DOSE AMOUNT", DV="Y OUT CONC OBSERVATION", DUR="TINF DURATION", ADM="INPUT")
+    | _DURATION
+    | _aliases(AMT="DOSE AMOUNT", DV="Y OUT CONC CONCENTRATION OBSERVATION", ADM="INPUT")
     | _aliases(BLQ="BQL", LLOQ="LOQ", DVID="YTYPE OUTEQ", CENS="CENSORING", OCC="OCCASION"),
     open_ended=True,
 )
@@ -52,8 +82,11 @@ HOSPITAL = {
         (*_WHO_AND_WHEN, *_DOSE, "END", "UNIT", "ACTION", "DRUG"),
         _HOSPITAL
         | _aliases(TIME="START STARTTIME START_TIME TAKEN TAKEN_TIME ADMIN_DTTM ADMIN_TIME")
-        | _aliases(END="STOP ENDTIME END_TIME STOP_TIME", DUR="DURATION TINF", ADM="ROUTE")
-        | _aliases(AMT="DOSE AMOUNT DOSE_GIVEN MED_DOSE", ACTION="STATUS EVENT_TXT MAR_ACTION")
+        | _aliases(TIME="DOSE_TIME GIVEN_AT ADMINISTERED_AT")
+        | _DURATION
+        | _aliases(END="STOP ENDTIME END_TIME STOP_TIME", ADM="ROUTE", RATE_UNIT="RATEUOM")
+        | _aliases(AMT="DOSE AMOUNT DOSE_GIVEN MED_DOSE")
+        | _aliases(ACTION="STATUS ADMIN_STATUS EVENT_TXT MAR_ACTION GIVEN")
         | _aliases(UNIT="DOSE_UNIT DOSE_GIVEN_UNIT MED_DOSE_UNIT AMOUNTUOM", DRUG="MEDICATION"),
         open_ended=False,
     ),
@@ -61,7 +94,8 @@ HOSPITAL = {
         ("ID", "TIME", "DV"),
         (*_WHO_AND_WHEN, *_LEVEL, "CMT", "UNIT"),
         _HOSPITAL
-        | _aliases(TIME="DRAWN COLLECTED SAMPLE_TIME", BLQ="BQL", LLOQ="LOQ", OCC="OCCASION")
+        | _aliases(TIME="DRAWN DRAWN_AT DRAW_TIME COLLECTED COLLECTED_AT SAMPLE_TIME")
+        | _aliases(BLQ="BQL", LLOQ="LOQ", OCC="OCCASION")
         | _aliases(DV="RESULT VALUE LEVEL CONC CONCENTRATION", DVID="TEST ANALYTE ITEMID"),
         open_ended=False,
     ),
@@ -69,7 +103,7 @@ HOSPITAL = {
         ("ID", "TIME"),
         (*_WHO_AND_WHEN, "NAME", "VALUE", "UNIT"),
         _HOSPITAL
-        | COVARIATE_ALIASES
+        | _COVARIATES
         | _aliases(TIME="DRAWN COLLECTED RECORDED RECORDED_DTTM MEASURED")
         | _aliases(NAME="TEST COVARIATE VARIABLE", VALUE="RESULT"),
         open_ended=True,
@@ -77,7 +111,7 @@ HOSPITAL = {
     "patients": Vocabulary(
         ("ID",),
         ("ID", "PATIENT", "BIRTH"),
-        _ID | COVARIATE_ALIASES | _aliases(BIRTH="DOB BIRTH_DATE BIRTHDATE DATE_OF_BIRTH"),
+        _ID | _COVARIATES | _aliases(BIRTH="DOB BIRTH_DATE BIRTHDATE DATE_OF_BIRTH"),
         open_ended=True,
     ),
 }
