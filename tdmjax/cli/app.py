@@ -180,8 +180,7 @@ def simulate(
     **settings: Any,
 ) -> None:
     """Simulate a cohort, with its true values."""
-    given = {name: value for name, value in settings.items() if value is not None}
-    tdmjax.simulate(patients, seed=seed, out=out, **given)
+    tdmjax.simulate(patients, seed=seed, out=out, **settings)
     print(f"Wrote {patients:,} simulated patients to {out}.")
 
 

@@ -63,6 +63,7 @@ def _parameter(kind: type[BaseModel], name: str) -> inspect.Parameter:
 
 def _placeholder(field: FieldInfo, repeats: bool) -> str:
     kinds = get_args(field.annotation) or (field.annotation,)
+    kinds = tuple(get_args(kind)[0] if get_origin(kind) is Annotated else kind for kind in kinds)
     if get_origin(field.annotation) is Literal:
         return "WORD"
     if repeats or get_origin(field.annotation) is tuple:

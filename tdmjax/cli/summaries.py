@@ -119,21 +119,29 @@ def study(result: Any) -> None:
             f"Lowest rRMSE from {row['levels']} levels: {row['model']} {_method(row)}, "
             f"{_estimate(row, 'rrmse')}% on {row['n']:,} shared levels."
         )
+    if (result.metrics["method"] == "weighted-flattened").any():
+        _best_settings(console, result.best.query("method == 'flattened'"))
     _closing(console, result)
 
 
 def sweep(result: Any) -> None:
     console = _console()
     _opening(console, result.manifest)
+    _best_settings(console, result.best)
+    _closing(console, result)
+
+
+def _best_settings(console: Console, best: Any) -> None:
+    if best.empty:
+        return
     headings = ["model", "levels", "best", "rRMSE % (95% CI)", "against conventional"]
-    table = _table(headings, 3, "\nErrors are those of patients who did not choose the setting.")
-    for row in result.best.to_dict("records"):
+    table = _table(headings, 3, "\nThe best fixed setting, on patients who did not choose it")
+    for row in best.to_dict("records"):
         scores = (_estimate(row, "rrmse"), _estimate(row, "rrmse_diff", "+"))
         table.add_row(
             row["model"], row["levels"], _method(row) + " (end of grid)" * row["at_edge"], *scores
         )
     console.print(table)
-    _closing(console, result)
 
 
 def _fits(counts: Mapping[str, Any]) -> str:

@@ -95,6 +95,7 @@ def conclude(
     if folder is None:
         return Result(tables, manifest)
     tables = {name: table() if callable(table) else table for name, table in tables.items()}
+    short = {name: table for name, table in tables.items() if isinstance(table, pd.DataFrame)}
     for name, table in tables.items():
         if isinstance(table, pd.DataFrame):
             table.to_parquet(folder.staged / f"{name}.parquet", index=False)
@@ -103,4 +104,4 @@ def conclude(
     if report:
         report(Result(tables, manifest), folder.staged)
     folder.publish(manifest)
-    return load_result(folder.path)
+    return load_result(folder.path).holding(short)

@@ -2,21 +2,28 @@
 
 import os
 from collections.abc import Iterator
-from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from pydantic import ValidationError
+from pydantic import BaseModel, Field
 
-from tdmjax.errors import InputError
 from tdmjax.simulation.options import SimulationOptions
 from tdmjax.simulation.table import simulate_chunks
 from tdmjax.simulation.writing import write_table
+from tdmjax.studies.settings import Output, settings_from
 
-MOST_PATIENTS = 100_000_000
 MOST_RETURNED = 50_000
 """A cohort of more patients than this that goes to a file is not also kept in memory."""
+
+
+class _Arguments(BaseModel):
+    patients: int = Field(110, ge=1, le=100_000_000)
+    seed: int = Field(0, ge=0)
+    out: Output | None = None
+
+
+class _Settings(SimulationOptions, _Arguments):
+    """Checked together, so that every problem is listed at once."""
 
 
 def simulate(
@@ -39,31 +46,16 @@ def simulate(
     The event table, with the true values in columns named TRUE_*. When more than 50,000 patients
     are written to `out`, it has the columns and no rows.
     """
-    settings = _checked(patients, seed, options)
-    chunks = simulate_chunks(patients, seed, settings)
-    if out is None:
+    settings = settings_from(_Settings, {"patients": patients, "seed": seed, "out": out} | options)
+    chunks = simulate_chunks(settings.patients, settings.seed, settings)
+    if settings.out is None:
         return pd.concat(chunks, ignore_index=True)
     kept: list[pd.DataFrame] = []
 
     def keeping() -> Iterator[pd.DataFrame]:
         for chunk in chunks:
-            kept.append(chunk if patients <= MOST_RETURNED else chunk.iloc[[]])
+            kept.append(chunk if settings.patients <= MOST_RETURNED else chunk.iloc[[]])
             yield chunk
 
-    write_table(keeping(), Path(out), settings.overwrite)
+    write_table(keeping(), settings.out, settings.overwrite)
     return pd.concat(kept, ignore_index=True)
-
-
-def _checked(patients: int, seed: int, options: dict[str, Any]) -> SimulationOptions:
-    problems = []
-    if not (isinstance(patients, Integral) and 1 <= patients <= MOST_PATIENTS):
-        problems.append(f"patients: {patients!r}. Give a whole number, 1 to {MOST_PATIENTS:,}.")
-    if not (isinstance(seed, Integral) and seed >= 0):
-        problems.append(f"seed: {seed!r}. Give a whole number, 0 or more.")
-    try:
-        settings = SimulationOptions(**options)
-    except ValidationError as error:
-        problems += [f"{item['loc'][0]}: {item['msg']}." for item in error.errors()]
-    if problems:
-        raise InputError.listing("the simulation", problems)
-    return settings

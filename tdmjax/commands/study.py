@@ -115,6 +115,10 @@ def _require_sense(run: Run, sample: Cases) -> None:
         run.manifest["notices"].append(
             "first-order needs two levels, so it runs only under the scheme all."
         )
+    if "weighted-flattened" in settings.methods and "flattened" not in settings.methods:
+        run.manifest["notices"].append(
+            "Judge the learned weight beside the best fixed coefficient: add the method flattened."
+        )
     for model in run.models:
         require_usable(sample, model, name)
 

@@ -6,6 +6,17 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+METHODS = (
+    "population",
+    "first-order",
+    "conventional",
+    "flattened",
+    "weighted-flattened",
+    "posterior",
+    "kalman",
+)
+"""The built-in methods, in the order of result tables."""
+
 REGRESSION_COVARIATES = ("AGE", "WT", "SCR")
 
 

@@ -19,8 +19,8 @@ from tdmjax.cohort.sheet import Sheet, read_sheet
 from tdmjax.cohort.times import read_hours
 from tdmjax.cohort.vocabulary import EVENTS, Vocabulary
 from tdmjax.errors import InputError
-from tdmjax.evaluation.options import REGRESSION_COVARIATES
-from tdmjax.evaluation.variants import METHODS, SCHEMES
+from tdmjax.evaluation.options import METHODS, REGRESSION_COVARIATES
+from tdmjax.evaluation.variants import SCHEMES
 from tdmjax.status import Status
 from tdmjax.units import MILLIGRAMS_PER_LITRE
 

@@ -21,7 +21,19 @@ def grids_from_table(rows: pd.DataFrame, account: Account) -> Iterator[ForecastG
     target = _targets(rows, variant, account)
     shared = _TARGET_COLUMNS + [name for name in rows if name.isupper()]
     targets = rows[shared].groupby(target).first()
+    _flag_disagreements(rows, targets, target, account)
     return _grids(rows.assign(variant=variant, target=target), targets, variants)
+
+
+def _flag_disagreements(
+    rows: pd.DataFrame, targets: pd.DataFrame, target: np.ndarray, account: Account
+) -> None:
+    """A level has one lead time and one value of each covariate, whoever forecasts it."""
+    for name in targets.select_dtypes("float").columns.difference(["observed", "occasion"]):
+        first = targets[name].to_numpy()[target]
+        if count := np.count_nonzero(np.abs(rows[name].to_numpy() - first) > 1e-3 * np.abs(first)):
+            doubt = f"{name} differs from that of the level's first row, which is the one used"
+            account.findings.flags[doubt] += int(count)
 
 
 def _number(rows: pd.DataFrame, columns: list[str]) -> np.ndarray:

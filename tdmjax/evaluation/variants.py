@@ -6,16 +6,8 @@ import numpy as np
 import pandas as pd
 
 from tdmjax.evaluation.grid import Variant
+from tdmjax.evaluation.options import METHODS
 
-METHODS = (
-    "population",
-    "first-order",
-    "conventional",
-    "flattened",
-    "weighted-flattened",
-    "posterior",
-    "kalman",
-)
 SCHEMES = ("all", "peak", "mid", "trough")
 
 

@@ -154,3 +154,8 @@ def write_file(path: Path, content: bytes) -> None:
         write_atomically(path, content)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}. Choose another.") from None
+
+
+def from_home(path: Path) -> Path:
+    """No shell expands a path from Python or a study file, and a folder named "~" is a trap."""
+    return path.expanduser() if path.parts[:1] == ("~",) else path

@@ -67,6 +67,8 @@ class StudyJob:
             counts.update(count_misfits(histories))
             for outcome in run_methods(histories, methods, self.schemes, device):
                 series += series_of(outcome)
+        if not series:  # no method runs under these schemes
+            return ShardResult({}, Tally(), counts)
         if self.average_models:
             series += self._combined(cases, series)
         strata = [by.column for by in self.plan.stratifiers]

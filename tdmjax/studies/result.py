@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tdmjax.errors import InputError
-from tdmjax.studies.folder import MANIFEST
+from tdmjax.studies.folder import MANIFEST, from_home
 
 FORMAT_VERSION = 1
 
@@ -36,6 +36,7 @@ class Result:
         path: Path | None = None,
     ) -> None:
         self._tables, self.manifest, self.path = dict(tables), manifest, path
+        self._as_loaded = json.dumps(manifest) if path else None
 
     @property
     def names(self) -> list[str]:
@@ -48,6 +49,10 @@ class Result:
         setattr(self, name, table := self.read(name))
         return table
 
+    def holding(self, tables: Mapping[str, pd.DataFrame]) -> "Result":
+        """This result with these tables in memory, where they outlive its folder."""
+        return Result({**self._tables, **tables}, self.manifest, self.path)
+
     def read(self, name: str, *, parts: int | None = None, **options: Any) -> pd.DataFrame:
         """A table, or its first `parts` shards, with pyarrow's `columns` and `filters`."""
         table = self._tables[name]
@@ -55,6 +60,8 @@ class Result:
             table = self._tables[name] = table()
         if isinstance(table, pd.DataFrame):
             return table
+        if self.path and json.dumps(_read_manifest(self.path)) != self._as_loaded:
+            raise InputError(f"The result in {self.path} has been replaced since. Load it again.")
         files = (
             part if isinstance(part, Path) else pa.BufferReader(part) for part in table[:parts]
         )
@@ -76,17 +83,22 @@ class Result:
 
 def load_result(folder: str | os.PathLike[str]) -> Result:
     """Open the result that a command wrote to `folder`."""
-    path = Path(folder)
+    path = from_home(Path(folder)).absolute()
+    manifest = _read_manifest(path)
+    tables: dict[str, list[Path]] = {}
+    for file in (Path(name) for name in manifest["files"] if name.endswith(".parquet")):
+        tables.setdefault(Path(file.parts[0]).stem, []).append(path / file)
+    return Result(tables, manifest, path)
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
-        version, files = manifest["format_version"], manifest["files"]
+        version, _ = manifest["format_version"], manifest["files"]
     except (OSError, ValueError, KeyError, TypeError):
         raise InputError(
             f"{path} holds no finished result: it has no readable {MANIFEST}."
         ) from None
     if version > FORMAT_VERSION:
         raise InputError(f"{path} has result format {version}, from a later tdmjax. Upgrade it.")
-    tables: dict[str, list[Path]] = {}
-    for file in (Path(name) for name in files if name.endswith(".parquet")):
-        tables.setdefault(Path(file.parts[0]).stem, []).append(path / file)
-    return Result(tables, manifest, path)
+    return manifest

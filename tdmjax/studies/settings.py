@@ -10,23 +10,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+)
 
 from tdmjax.engine.options import SCHEMES, CaseOptions, FitOptions, Scheme
 from tdmjax.errors import InputError
-from tdmjax.evaluation.options import EvaluationOptions
+from tdmjax.evaluation.options import METHODS, EvaluationOptions
 from tdmjax.methods.kalman_options import KalmanOptions
 from tdmjax.methods.regimens_options import RegimenOptions
+from tdmjax.studies.folder import from_home
 
-METHODS = (
-    "population",
-    "first-order",
-    "conventional",
-    "flattened",
-    "weighted-flattened",
-    "posterior",
-    "kalman",
-)
 LEARNED_METHODS = ("weighted-flattened", "kalman")
 MOST_COEFFICIENTS = 1000
 
@@ -71,6 +71,14 @@ def _one_or_more(given: Any) -> Any:
     return _listed(given) if isinstance(given, str) and not Path(given).exists() else (given,)
 
 
+def _optax_or_none(given: Any) -> Any:
+    if given is not None and not (hasattr(given, "init") and hasattr(given, "update")):
+        raise ValueError("give an Optax optimiser, such as optax.adam(0.05)")
+    return given
+
+
+Output = Annotated[Path, AfterValidator(from_home)]
+Optimizer = Annotated[Any, AfterValidator(_optax_or_none)]
 Coefficient = Annotated[float, Field(ge=0, le=1e6, allow_inf_nan=False)]
 Grid = Annotated[tuple[Coefficient, ...], BeforeValidator(_grid)]
 Models = Annotated[tuple[Any, ...], BeforeValidator(_one_or_more)]
@@ -82,7 +90,7 @@ _SEVERAL = " Repeat it, or list several with commas."
 class OutputOptions(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    out: Path | None = Field(None, description="Folder for the results.")
+    out: Output | None = Field(None, description="Folder for the results.")
     overwrite: bool = Field(False, description="Replace an earlier result that is there.")
 
 
@@ -106,7 +114,7 @@ class ShardOptions(OutputOptions):
 
 class CheckSettings(CaseOptions):
     model: Models = Field((), description="Also check the cohort against a model." + _SEVERAL)
-    out: Path | None = Field(
+    out: Output | None = Field(
         None, description="Write the cleaned cohort to this .parquet or NONMEM .csv file."
     )
     overwrite: bool = Field(False, description="Replace that file if it is there.")
@@ -115,7 +123,7 @@ class CheckSettings(CaseOptions):
 class FitSettings(ShardOptions, FitOptions):
     model: Models = Field(min_length=1, max_length=1, description=_MODEL_HELP)
     flat_coef: Coefficient = Field(1.0, description="Multiplies the prior term, unsquared.")
-    optimizer: Any = Field(None, exclude=True)
+    optimizer: Optimizer = Field(None, exclude=True)
 
 
 class MethodSettings(KalmanOptions, CaseOptions):
@@ -151,7 +159,7 @@ class MethodSettings(KalmanOptions, CaseOptions):
 
 class TrainSettings(MethodSettings):
     methods: Methods = Field(LEARNED_METHODS, min_length=1, description="Which methods to train.")
-    out: Path | None = Field(None, description="JSON file for the trained methods.")
+    out: Output | None = Field(None, description="JSON file for the trained methods.")
     overwrite: bool = Field(False, description="Replace that file if it is there.")
 
     @classmethod
@@ -172,7 +180,7 @@ class StudySettings(ShardOptions, ReportOptions, EvaluationOptions, MethodSettin
     average_models: bool = Field(
         False, description="Also forecast by model averaging and by model selection."
     )
-    optimizer: Any = Field(None, exclude=True)
+    optimizer: Optimizer = Field(None, exclude=True)
 
 
 class SweepSettings(StudySettings):
@@ -262,7 +270,7 @@ def with_study_file(source: Any, given: Mapping[str, Any]) -> tuple[Any, dict[st
         raise InputError(f'{path} names no cohort. Add a line such as cohort = "cohort.csv".')
     for name in ("cohort", "out", "mapping", "trained"):
         if isinstance(declared.get(name), str):
-            declared[name] = path.parent / declared[name]
+            declared[name] = path.parent / from_home(Path(declared[name]))
     if "model" in declared:
         beside = {model: path.parent / model for model in map(str, _one_or_more(declared["model"]))}
         declared["model"] = [file if file.is_file() else name for name, file in beside.items()]

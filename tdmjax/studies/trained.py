@@ -1,5 +1,6 @@
 """Trained methods as a JSON file: plain numbers, from which no code can run."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,8 +26,8 @@ class Trained:
     notices: list[str]
 
     def to_json(self) -> str:
-        document = {"format": FORMAT, "version": VERSION, **vars(self)}
-        return json.dumps(document, indent=1, default=_encoded)
+        heading = {"format": FORMAT, "version": VERSION, "sha256": _digest(vars(self))}
+        return json.dumps(heading | vars(self), indent=1, default=_encoded)
 
     def of(self, model: PopulationModel, source: Path | None) -> dict[str, Learned]:
         if self.etas.get(model.name) != list(model.etas):
@@ -35,6 +36,12 @@ class Trained:
                 f"{model.name}. Train it again with `tdmjax train`."
             )
         return self.methods[model.name]
+
+
+def _digest(content: dict[str, Any]) -> str:
+    """Numbers that were lost or changed would otherwise give wrong forecasts without a word."""
+    text = json.dumps(content, sort_keys=True, default=_encoded)
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _encoded(array: np.ndarray) -> dict[str, Any]:
@@ -52,11 +59,15 @@ def read_trained(path: Path) -> Trained:
         document = json.loads(path.read_bytes(), object_hook=_decoded)
         kind, version = document.pop("format"), document.pop("version")
         if kind == FORMAT and version <= VERSION:
+            if document.pop("sha256") != _digest(document):
+                raise ValueError("changed since it was written")
             return Trained(**document)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check its name.") from None
     except (ValueError, KeyError, TypeError, AttributeError):
         kind = None
     if kind != FORMAT:
-        raise InputError(f"{path} is not a file that `tdmjax train` wrote. Train it again.")
+        raise InputError(
+            f"{path} is not a file that `tdmjax train` wrote, or has changed. Train it again."
+        )
     raise InputError(f"{path} has version {version}, from a later tdmjax. Upgrade tdmjax.")

@@ -54,6 +54,15 @@ def test_study_prints_its_settings_and_its_table(run, example):
         assert f"{row.rrmse:.1f} ({row.rrmse_low:.1f}, {row.rrmse_high:.1f})" in printed
 
 
+def test_the_best_fixed_coefficient_is_shown_beside_the_learned_weight(run):
+    rows = pd.DataFrame({"id": range(30), "observed": 10.0})
+    variants = [("weighted-flattened", None, 11), ("flattened", 0.2, 12), ("flattened", 0.6, 15)]
+    table = pd.concat(rows.assign(method=m, flat_coef=c, forecast=f) for m, c, f in variants)
+    table.to_csv("f.csv", index=False)
+    printed = run("score", "f.csv", "--out", "out", "--no-report")[1]
+    assert "flattened 0.2" in printed.partition("The best fixed setting")[2]
+
+
 def test_the_other_commands_run(run):
     quick = ["--model", "le2014", "--levels", "all", "--no-report"]
     assert run("simulate", "--patients", 30, "--seed", 4, "--out", "c.parquet")[0] == 0

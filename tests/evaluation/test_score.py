@@ -107,6 +107,12 @@ def test_repeated_levels_are_each_scored_and_paired():
     assert any("scored again: 2" in notice for notice in result.notices)
 
 
+def test_rows_that_disagree_on_a_lead_time_are_counted():
+    rows = {"id": 1, "observed": 10, "forecast": 12, "method": list("abc")}
+    notices = scored(pd.DataFrame(rows | {"lead_time": [24, 24.001, 48]})).notices
+    assert [text[-2:] for text in notices if "lead_time differs" in text] == ["1."]
+
+
 def test_units_in_headings_and_a_mapping_are_honoured():
     columns = {"DV [ng/mL]": 1000.0, "mine": 3000.0, "SCR [umol/L]": [44.2, 176.8]}
     frame = pd.DataFrame({"id": [1, 2], "time": ["2024-01-01 08:00"] * 2} | columns)

@@ -93,6 +93,48 @@ def test_a_result_is_replaced_only_when_asked_and_other_files_stay(example, tmp_
     assert not (tmp_path / "forecasts.parquet").exists()
 
 
+def test_a_result_never_reads_the_tables_of_the_one_that_replaced_it(example, tmp_path):
+    first = tdmjax.study(example, **QUICK, out=tmp_path, levels="all")
+    tdmjax.study(example, **QUICK, out=tmp_path, levels="trough", overwrite=True)
+    assert list(first.metrics["levels"]) == ["all"]
+    with pytest.raises(tdmjax.InputError, match="has been replaced"):
+        first.read("forecasts")
+
+
+def test_a_result_outlives_a_change_of_working_folder(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = tdmjax.study(example, **QUICK, out="result")
+    monkeypatch.chdir("result")
+    assert len(result.forecasts) == result.metrics["n"].sum()
+
+
+def test_a_tilde_in_out_is_the_home_folder(example, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path / "home"))
+    tdmjax.study(example, **QUICK, out="~/result")
+    assert (tmp_path / "home" / "result" / "manifest.json").exists()
+
+
+def test_score_finds_the_forecasts_in_a_result_folder(example, tmp_path):
+    studied = tdmjax.study(example, **QUICK, out=tmp_path / "study")
+    assert_frame_equal(tdmjax.score(studied.path, report=False).metrics, studied.metrics)
+    with pytest.raises(tdmjax.InputError, match="without forecasts"):
+        tdmjax.score(tdmjax.sweep(example, **QUICK, out=tmp_path / "sweep").path)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"methods": "first-order", "levels": "peak"}, "Add --levels all"),
+        ({"optimizer": "adam"}, "optimizer: give an Optax optimiser"),
+    ],
+)
+def test_settings_that_cannot_run_are_refused(example, settings, message):
+    with pytest.raises(tdmjax.InputError, match=message):
+        tdmjax.study(example, **QUICK | settings)
+
+
 def test_a_failed_run_leaves_the_earlier_result_whole(example, tmp_path):
     before = tdmjax.study(example, **QUICK, out=tmp_path).metrics
     with pytest.raises(tdmjax.InputError, match="nothing to forecast"):
@@ -131,6 +173,10 @@ def test_methods_trained_on_one_cohort_apply_to_another(example, tmp_path):
         tdmjax.study(cohort, "le2013", methods=learned, trained=file)
     with pytest.raises(tdmjax.InputError, match="not a file that"):
         tdmjax.study(cohort, "le2014", methods=learned, trained=example)
+    assert any("add the method flattened" in text for text in everyone.manifest["notices"])
+    file.write_text(file.read_text().replace('"centre"', '"center"'))
+    with pytest.raises(tdmjax.InputError, match="or has changed"):
+        tdmjax.study(cohort, "le2014", methods=learned, trained=file)
 
 
 def test_a_study_file_declares_a_study(example, tmp_path):
