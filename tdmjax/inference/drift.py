@@ -19,6 +19,9 @@ from tdmjax.pk.simulate import walk
 from tdmjax.pk.small_algebra import stored
 from tdmjax.pk.timeline import FOREVER
 
+SHOCKS = 2
+"""How many standard normal variables decide the wandering over one leg."""
+
 # One normal variable stands for the wandering between a leg's ends, as if all of it were in step.
 # Drug averages over it, which leaves a share of that variance: 0.54 where the half-life is far
 # longer than the leg, and 0.64 where it is far shorter.

@@ -13,10 +13,26 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.stats import norm
 from jaxtyping import Array, Bool, Float, Int
 
-from tdmjax.inference.drift import Moment, Settings, known_deviation, moments, pass_time, wander
+from tdmjax.inference.belief import (
+    Belief,
+    condition_on_last,
+    join,
+    linearise,
+    propagate,
+    truncated,
+    with_noise,
+)
+from tdmjax.inference.drift import (
+    SHOCKS,
+    Moment,
+    Settings,
+    known_deviation,
+    moments,
+    pass_time,
+    wander,
+)
 from tdmjax.inference.even_scale import expected_reading, to_even_scale
 from tdmjax.pk.case import Case, Samples, Steps
 from tdmjax.pk.compartments import Amounts, Parameters
@@ -24,23 +40,15 @@ from tdmjax.pk.dosing import advance
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.residual_error import has_likelihood
 from tdmjax.pk.simulate import empty_body, individual_parameters, walk_between
-from tdmjax.pk.small_algebra import dot, identity, stored
+from tdmjax.pk.small_algebra import dot
 
 ROUNDS = 3
 OUTLIER = 5.0
 """A level further than this many SDs from its prediction moves the state as one that far would."""
 
 _TRACE = 1e-9  # mg, added to amounts so that an empty compartment has a logarithm
-_SHOCKS = 2
-# Positions among a leg's outputs.
+# Positions among a leg's outputs. The reading is last, for `condition_on_last`.
 _CENTRAL, _LOG_CLEARANCE, _READING = 1, -2, -1
-
-
-class Belief(NamedTuple):
-    """A normal distribution."""
-
-    mean: Float[Array, " n"]
-    covariance: Float[Array, "n n"]
 
 
 class Readings(NamedTuple):
@@ -80,7 +88,7 @@ class _Leg(NamedTuple):
 def run_filter(model: NumericModel, case: Case, settings: Settings) -> tuple[Belief, Readings]:
     """The state at the case's last level, and the readings of its levels and then its targets.
 
-    The case must hold one covariate, the marker.
+    The case must hold one covariate, the marker. `unpack_state` reads a draw of the state.
     """
     legs, n_levels = _legs(case, settings), len(case.levels.used)
 
@@ -92,11 +100,6 @@ def run_filter(model: NumericModel, case: Case, settings: Settings) -> tuple[Bel
     prior = _prior(model, settings, case.fold.shape)
     (_, belief), readings = lax.scan(one_leg, (prior, prior), (jnp.arange(len(legs.begin)), legs))
     return belief, readings
-
-
-def filtered_state(model: NumericModel, case: Case, settings: Settings) -> Belief:
-    """The state at the case's last level, given its used levels. `unpack_state` reads a draw."""
-    return run_filter(model, case, settings)[0]
 
 
 def unpack_state(
@@ -159,9 +162,9 @@ def _travel(
     model: NumericModel, steps: Steps, settings: Settings, leg: _Leg, inputs: Array
 ) -> Array:
     """From the state and the shocks, at the leg's end: the deviation, ln amounts, ln CL, level."""
-    eta, deviation, amounts = _split(model, inputs[:-_SHOCKS])
+    eta, deviation, amounts = _split(model, inputs[:-SHOCKS])
     multipliers, length = jnp.exp(eta), leg.end.day - leg.first_day
-    path = partial(wander, settings, deviation - leg.known_before, inputs[-_SHOCKS:], length)
+    path = partial(wander, settings, deviation - leg.known_before, inputs[-SHOCKS:], length)
     deviation = leg.known_after + path(length)
     parameters = _parameters(model, settings, multipliers, deviation, leg.sample)
 
@@ -179,13 +182,13 @@ def _travel(
 def _filter_leg(
     model: NumericModel, steps: Steps, settings: Settings, start: Belief, leg: _Leg
 ) -> tuple[Belief, Readings]:
-    inputs, n_etas = _with_shocks(start), len(model.cholesky)
+    inputs, n_etas = with_noise(start, SHOCKS), len(model.cholesky)
 
     def one_round(_: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-        value, slopes = _linearise(partial(_travel, model, steps, settings, leg), carry[0])
-        outputs, cross = _propagate(inputs, carry[0], value, slopes)
+        value, slopes = linearise(partial(_travel, model, steps, settings, leg), carry[0])
+        outputs, cross = propagate(inputs, carry[0], value, slopes)
         of_level, pull, shrink = _compare(model, settings, leg, outputs, value[_CENTRAL])
-        joint = _condition(_join(inputs, outputs, cross, n_etas), pull, shrink)
+        joint = condition_on_last(join(inputs, outputs, cross, n_etas), pull, shrink)
         step = inputs.mean + cross[:, _READING] * pull - carry[0]
         # A long extrapolation of the drug amount is not to be trusted.
         point = carry[0] + step / jnp.maximum(jnp.abs(dot(slopes[:, _CENTRAL], step)), 1.0)
@@ -198,41 +201,10 @@ def _filter_leg(
     return _select(leg.sample.present, result, skipped)
 
 
-def _with_shocks(state: Belief) -> Belief:
-    lanes = [(0, 0)] * (state.mean.ndim - 1)
-    mean = jnp.pad(state.mean, [(0, _SHOCKS), *lanes])
-    shocks = identity(mean).at[:-_SHOCKS].set(0.0)
-    return Belief(mean, jnp.pad(state.covariance, [(0, _SHOCKS)] * 2 + lanes) + shocks)
-
-
-def _linearise(function: Any, point: Array) -> tuple[Array, Float[Array, "input output"]]:
-    def along(direction: Array) -> tuple[Array, Array]:
-        return jax.jvp(function, (point,), (jnp.broadcast_to(direction, point.shape),))
-
-    return stored(jax.vmap(along, out_axes=(None, 0))(identity(point)))
-
-
-def _propagate(
-    inputs: Belief, point: Array, value: Array, slopes: Float[Array, "input output"]
-) -> tuple[Belief, Float[Array, "input output"]]:
-    """The outputs of the linear function through `point`, and their covariance with the inputs."""
-    cross = stored(dot(inputs.covariance[:, :, None], slopes[:, None]))
-    mean = value + dot(slopes, (inputs.mean - point)[:, None])
-    return Belief(mean, dot(slopes[:, :, None], cross[:, None])), cross
-
-
-def _join(inputs: Belief, outputs: Belief, cross: Array, n_etas: int) -> Belief:
-    """The etas, which a leg leaves as they are, followed by its outputs."""
-    upper = jnp.concatenate([inputs.covariance[:n_etas, :n_etas], cross[:n_etas]], axis=1)
-    lower = jnp.concatenate([cross[:n_etas].swapaxes(0, 1), outputs.covariance], axis=1)
-    mean = jnp.concatenate([inputs.mean[:n_etas], outputs.mean])
-    return Belief(mean, jnp.concatenate([upper, lower]))
-
-
 def _compare(
     model: NumericModel, settings: Settings, leg: _Leg, outputs: Belief, log_central: Array
 ) -> tuple[tuple[Array, ...], Array, Array]:
-    """The fields of `Readings` that describe the level, and the two factors of `_condition`."""
+    """The fields of `Readings` that describe the level, and the factors of `condition_on_last`."""
     expected, reading = outputs.mean[_READING], to_even_scale(model, leg.level)
     sd = jnp.sqrt(outputs.covariance[_READING, _READING] + settings.error_scale**2)
     has_drug = (log_central > math.log(2 * _TRACE)).astype(float)
@@ -240,22 +212,10 @@ def _compare(
     innovation = jnp.where(used, (reading - expected) / sd, jnp.nan)
     shift, share = jnp.clip(innovation, -OUTLIER, OUTLIER), 1.0
     if leg.cens is not None:
-        beyond = _truncated(shift, leg.cens)
+        beyond = (*truncated(shift, leg.cens), jnp.nan)
         shift, share, innovation = _select(leg.cens == 0, (shift, share, innovation), beyond)
     pull, shrink = _select(used, (shift / sd, share / sd**2), (0.0, 0.0))
     return (expected, sd, innovation, used), pull, shrink
-
-
-def _truncated(limit: Array, cens: Array) -> tuple[Array, Array, float]:
-    """The mean of a standard normal beyond `limit`, and the share of its variance that is lost."""
-    hazard = norm.pdf(limit) / norm.cdf(cens * limit)
-    return -cens * hazard, hazard * (hazard + cens * limit), jnp.nan
-
-
-def _condition(joint: Belief, pull: Array, shrink: Array) -> Belief:
-    """m + c pull and P - c c' shrink, where c is each entry's covariance with the level."""
-    column = joint.covariance[_READING]
-    return Belief(joint.mean + column * pull, joint.covariance - column[:, None] * column * shrink)
 
 
 def _conclude(joint: Belief, of_level: tuple[Array, ...]) -> tuple[Belief, Readings]:

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.special import ndtri
 
-from tdmjax.inference.drift import known_deviation, moments, wander
+from tdmjax.inference.drift import SHOCKS, known_deviation, moments, wander
 from tdmjax.inference.kalman import run_filter, unpack_state
 from tdmjax.inference.posterior import posterior_nodes, with_full_likelihood
 from tdmjax.methods.base import Needs
@@ -27,7 +27,6 @@ from tdmjax.pk.dosing import advance
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import empty_body, individual_parameters, walk_between
 
-_SHOCKS = 2
 _JITTER = 1e-10  # the covariance is singular where an amount follows from the etas alone
 _SOBOL_AXES = 64  # scrambling depends on the number of axes, so more are drawn than are needed
 
@@ -102,7 +101,7 @@ class KalmanStates:
         order = np.r_[: model.n_etas, now : len(belief.mean), model.n_etas : now]
         covariance = jnp.moveaxis(belief.covariance[order][:, order], -1, 0)
         root = jnp.linalg.cholesky(covariance + _JITTER * np.eye(len(order)))[:, order.argsort()]
-        shocks, z = np.split(_normal_points(_SHOCKS + len(order), self.count), [_SHOCKS])
+        shocks, z = np.split(_normal_points(SHOCKS + len(order), self.count), [SHOCKS])
         state = belief.mean[:, None] + jnp.einsum("cij,jn->inc", root, z)
         first_marker = moments(case.steps, case.targets).first_marker
         x = state[now] - known_deviation(settings, case.targets, first_marker)[0]
@@ -112,10 +111,10 @@ class KalmanStates:
     def unpack(
         self, model: NumericModel, case: Case, values: Array, at: Steps | Samples
     ) -> tuple[Amounts, Parameters]:
-        return unpack_state(model, self.method.settings(case), values[: -1 - _SHOCKS], at)
+        return unpack_state(model, self.method.settings(case), values[: -1 - SHOCKS], at)
 
     def drift(self, model: NumericModel, case: Case, values: Array) -> Drift:
-        settings, x, shocks = self.method.settings(case), values[-1 - _SHOCKS], values[-_SHOCKS:]
+        settings, x, shocks = self.method.settings(case), values[-1 - SHOCKS], values[-SHOCKS:]
         return lambda length, hours: jnp.exp(
             wander(settings, x, shocks, length / 24, hours / 24) - x
         )

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tdmjax.engine.kernels import call
 from tdmjax.engine.packing import Packer
 from tdmjax.engine.run import batches
-from tdmjax.inference.kalman import filtered_state, unpack_state
+from tdmjax.inference.kalman import run_filter, unpack_state
 from tdmjax.methods.base import LOWER, UPPER, Label
 from tdmjax.methods.kalman import Kalman
 from tdmjax.methods.population import Population
@@ -169,7 +169,7 @@ def test_a_grid_of_process_variances_equals_separate_runs():
 
 def last_state(method, population, case):
     settings = method.settings(case)
-    state = filtered_state(population, case, settings)
+    state, _ = run_filter(population, case, settings)
     last = jax.tree.map(lambda field: field[-1], case.levels.samples)
     return unpack_state(population, settings, state.mean, last), state.covariance
 
