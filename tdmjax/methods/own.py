@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tdmjax.errors import InputError
 from tdmjax.methods.base import QUANTILE_SCORES, Columns, Forecast, Label, Method, Needs
@@ -29,7 +31,8 @@ class OwnMethod:
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast:
         answer = self.function(model, case)
-        level, quantiles = answer if isinstance(answer, tuple) else (answer, None)
+        is_pair = isinstance(answer, tuple) and len(answer) == 2
+        level, quantiles = answer if is_pair else (answer, None)
         shape = case.targets.present.shape
         return Forecast(
             level=self._shaped(level, shape, "a forecast for each of case.targets"),
@@ -41,9 +44,13 @@ class OwnMethod:
         )
 
     def _shaped(self, answer: Any, shape: tuple[int, ...], wanted: str) -> jax.Array:
-        if answer is None or jnp.shape(answer) not in (shape, ()):
-            got = None if answer is None else f"shape {jnp.shape(answer)}"
-            raise InputError(f"The method {self.name} returned {got}. Return {wanted}: {shape}.")
+        numeric = isinstance(answer, jax.Array | np.ndarray | Real)
+        if not numeric or jnp.shape(answer) not in (shape, ()):
+            got = f"shape {jnp.shape(answer)}" if numeric else f"a {type(answer).__name__}"
+            raise InputError(
+                f"The method {self.name} returned {got}. "
+                f"Return {wanted}, as an array of shape {shape}."
+            )
         return jnp.broadcast_to(jnp.asarray(answer, float), shape)[None]
 
 
@@ -52,7 +59,7 @@ def method(
     *,
     name: str | None = None,
     all_levels: bool = False,
-    covariates: Sequence[str] = (),
+    covariates: str | Sequence[str] = (),
 ) -> Method:
     """A forecasting method from `function(model, case)`, written with JAX for one case.
 
@@ -62,9 +69,10 @@ def method(
     Parameters
     ----------
     all_levels : give it every earlier level, whatever the study's `history` says.
-    covariates : cohort columns to put in the case.
+    covariates : cohort columns to put in the case. One that the cohort lacks is NaN.
     """
-    needs = Needs(all_levels, tuple(name.upper() for name in covariates), broadcasts=False)
+    columns = [covariates] if isinstance(covariates, str) else covariates
+    needs = Needs(all_levels, tuple(column.upper() for column in columns), broadcasts=False)
     return OwnMethod(function, name or getattr(function, "__name__", "own"), needs)
 
 

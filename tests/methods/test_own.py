@@ -49,6 +49,10 @@ def test_method_sees_a_covariate_only_as_far_as_the_settings_allow(covariates, e
     assert list(result.forecasts["forecast"]) == [expected]
 
 
+def test_one_covariate_needs_no_list():
+    assert tdmjax.method(mean_level, covariates="scr").needs.covariates == ("SCR",)
+
+
 def test_quantiles_give_the_central_ninety_percent():
     def normal(model, case):
         return 10.0, 10 + 2 * tdmjax.QUANTILE_SCORES[:, None] + 0 * case.targets.time
@@ -66,7 +70,7 @@ def test_case_that_a_method_cannot_forecast_keeps_its_row_and_is_counted():
     assert list(result.metrics.loc[0, ["n", "failed"]]) == [1, 2]
 
 
-@pytest.mark.parametrize("answer", [None, np.ones(7)])
+@pytest.mark.parametrize("answer", [None, np.ones(7), {"level": 1.0}, (1.0, 2.0, 3.0)])
 def test_answer_of_the_wrong_shape_is_refused(answer):
     with pytest.raises(tdmjax.InputError, match=r"a forecast for each of case\.targets"):
         study(COHORT, MODEL, [lambda model, case: answer])
