@@ -14,6 +14,8 @@ DOSE_PARAMETERS = ("F1", "F2", "ALAG1", "ALAG2")
 PARAMETERS = (*DISPOSITION_PARAMETERS, "KA", *DOSE_PARAMETERS)
 
 _BLOCK = 16_384  # records evaluated at once, so that intermediates stay small and in cache
+# Columns of an event table that the formulas of a NONMEM model often read.
+_NOT_COVARIATES = ("ID", "TIME", "AMT", "RATE", "DUR", "II", "CMT", "OCC")
 _REMEDIES = {
     "FEMALE": "Add SEX as M or F, or FEMALE as 0 or 1",
     "SEX": "Formulas see sex as FEMALE, 0 or 1. Use that in the model",
@@ -146,11 +148,16 @@ class PopulationModel:
     def require(self, columns: Collection[str], source: str) -> None:
         """Raise InputError if the `columns` of `source` lack any that the formulas need."""
         present = {column.upper() for column in columns}
-        problems = [
+        if problems := [self._lack(name) for name in self.covariates if name not in present]:
+            raise InputError.listing(source, problems)
+
+    def _lack(self, name: str) -> str:
+        if name in _NOT_COVARIATES:
+            return (
+                f"column {name}: the model {self.name} uses it, but formulas see only covariates. "
+                "Copy it into a column of another name, and use that name in the model."
+            )
+        return (
             f"column {name}: absent, and the model {self.name} needs it. "
             f"{_REMEDIES.get(name, 'Add it')}, or choose another model."
-            for name in self.covariates
-            if name not in present
-        ]
-        if problems:
-            raise InputError.listing(source, problems)
+        )

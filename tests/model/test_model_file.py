@@ -190,6 +190,11 @@ def test_absent_columns_are_named_with_the_model_and_a_remedy():
         model.require(["AGE", "WT", "SCR"], "cohort.csv")
 
 
+def test_a_formula_that_reads_time_is_not_told_that_the_column_is_absent():
+    with pytest.raises(InputError, match=r"column TIME: .* only covariates\. Copy it"):
+        model_with({"CL": "5 + TIME / 100"}).require(["WT"], "cohort.csv")
+
+
 def test_a_model_can_be_sent_to_another_process():
     model = load_model("xuan2004")
     assert pickle.loads(pickle.dumps(model)).structure == model.structure
