@@ -64,7 +64,9 @@ def scalar_filter(
     variances, slopes : those of `LogClearance.update`; they broadcast against `readings`.
     process_variance : gained between occasions: one number, or one for each transition.
     """
-    columns = _broadcast(np.shape(np.atleast_1d(readings)), readings, variances, slopes)
+    if _floats(prior).shape != (2,):
+        raise InputError(f"prior: {prior} is not a mean and a variance. Give both, as (0, 0.09).")
+    columns = _broadcast(np.atleast_1d(_floats(readings)).shape, readings, variances, slopes)
     (steps,) = _broadcast((max(len(columns[0]) - 1, 0),), process_variance)
     belief, path = LogClearance(*prior), np.empty((2, len(columns[0])))
     for occasion, step in enumerate(np.append(0, steps)[: path.shape[1]]):
@@ -76,7 +78,13 @@ def scalar_filter(
 
 
 def _floats(values: ArrayLike) -> np.ndarray:
-    return np.asarray(values, np.float64)
+    try:
+        return np.asarray(values, np.float64)
+    except ValueError as error:
+        raise InputError(
+            "Give readings and variances as numbers, as many for each occasion, with NaN where a "
+            f"reading is absent ({error})."
+        ) from None
 
 
 def _variances(values: ArrayLike) -> np.ndarray:
@@ -89,10 +97,11 @@ def _variances(values: ArrayLike) -> np.ndarray:
 
 
 def _broadcast(shape: tuple[int, ...], *arrays: ArrayLike) -> list[np.ndarray]:
+    floats = [_floats(values) for values in arrays]
     try:
-        return [np.broadcast_to(_floats(values), shape) for values in arrays]
+        return [np.broadcast_to(values, shape) for values in floats]
     except ValueError as error:
         raise InputError(
-            "Give numbers: one variance and slope for all readings, each kind or each reading, "
+            "Give one variance and slope for all readings, each kind or each reading, "
             f"and one process variance for all transitions or for each ({error})."
         ) from None

@@ -20,6 +20,11 @@ def load_model(model: str | os.PathLike[str] | PopulationModel) -> PopulationMod
     """The model with this library name, in any letter case, or in this file."""
     if isinstance(model, PopulationModel):
         return model
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(
+            f"model: a {type(model).__name__} is not a model. "
+            "Give a library name, or the path of a model file."
+        )
     if isinstance(model, str) and model.lower() in library_names():
         return parse_model(_read(_LIBRARY / f"{model.lower()}.toml"), model)
     return parse_model(_read(Path(model)), str(model))

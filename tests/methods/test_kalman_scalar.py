@@ -45,3 +45,12 @@ def test_no_readings_give_an_empty_path():
 def test_unusable_variances_are_refused(variances):
     with pytest.raises(InputError, match="variance"):
         scalar_filter((0, 0.09), [0.3, 0.2], variances, 0.01)
+
+
+@pytest.mark.parametrize(
+    ("prior", "readings", "remedy"),
+    [(0.09, [0.3], "a mean and a variance"), ((0, 0.09), [[0.3], [0.2, 0.1]], "NaN where")],
+)
+def test_half_a_prior_and_ragged_readings_are_refused(prior, readings, remedy):
+    with pytest.raises(InputError, match=remedy):
+        scalar_filter(prior, readings, 0.04, 0.01)

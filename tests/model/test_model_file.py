@@ -195,6 +195,11 @@ def test_a_formula_that_reads_time_is_not_told_that_the_column_is_absent():
         model_with({"CL": "5 + TIME / 100"}).require(["WT"], "cohort.csv")
 
 
+def test_a_dictionary_in_place_of_a_model_is_refused():
+    with pytest.raises(InputError, match="a dict is not a model"):
+        load_model({"name": "le2014"})
+
+
 def test_a_model_can_be_sent_to_another_process():
     model = load_model("xuan2004")
     assert pickle.loads(pickle.dumps(model)).structure == model.structure
