@@ -49,6 +49,11 @@ def main() -> None:
     except InputError as error:
         print(error, file=sys.stderr)
         sys.exit(2)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"{error.filename}: {error.strerror}. Check the path.", file=sys.stderr)
+        sys.exit(2)
 
 
 def _keep_compiled_programs() -> None:

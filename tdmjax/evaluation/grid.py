@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 
 class Variant(NamedTuple):
@@ -49,3 +49,11 @@ class ForecastGrid:
     forecast: Float[np.ndarray, "variant target"]
     n_levels: Int[np.ndarray, "variant target"]
     spreads: dict[int, Spread] = field(default_factory=dict)
+
+    def of_targets(self, kept: Bool[np.ndarray, " target"]) -> "ForecastGrid":
+        if kept.all():
+            return self
+        arrays = (array[:, kept] for array in (self.status, self.forecast, self.n_levels))
+        status, forecast, n_levels = arrays
+        spreads = {row: Spread(*(part[kept] for part in of)) for row, of in self.spreads.items()}
+        return ForecastGrid(self.targets[kept], self.variants, status, forecast, n_levels, spreads)

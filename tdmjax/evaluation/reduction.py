@@ -21,7 +21,8 @@ _References = dict[tuple[str, str], Summed]
 
 def tally(grid: ForecastGrid, plan: Plan) -> Tally:
     """Reduce one shard's forecasts to all that `evaluate` needs."""
-    grid = _listed_targets(grid)
+    # A patient without a row in the forecast table is in no resample.
+    grid = grid.of_targets((grid.status != ABSENT).any(axis=0))
     if grid.targets.empty:
         return Tally()
     shard, rows = Shard(grid.targets, plan.options), _listed_rows(grid)
@@ -63,17 +64,6 @@ def tally_sweep(grids: Iterable[ForecastGrid], plan: Plan) -> Tally:
             errors = shard.errors(shard.scored(status, forecast), forecast)
             _tally_paper_metrics(shard, grid.variants[row], status, errors, references)
     return shard.tally if shard else Tally()
-
-
-def _listed_targets(grid: ForecastGrid) -> ForecastGrid:
-    """Without the targets that no variant has a row for, as the forecast table would be."""
-    listed = (grid.status != ABSENT).any(axis=0)
-    if listed.all():
-        return grid
-    arrays = (array[:, listed] for array in (grid.status, grid.forecast, grid.n_levels))
-    status, forecast, n_levels = arrays
-    spreads = {row: Spread(*(part[listed] for part in grid.spreads[row])) for row in grid.spreads}
-    return ForecastGrid(grid.targets[listed], grid.variants, status, forecast, n_levels, spreads)
 
 
 def _listed_rows(grid: ForecastGrid) -> list[int]:

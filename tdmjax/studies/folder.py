@@ -64,9 +64,10 @@ class ResultFolder:
             self._begin(json.loads(json.dumps(run)))
             yield
         except OSError as error:
+            kept = "Finished shards are kept. " * self._has_shards()
             raise InputError(
-                f"{self.path} cannot be written: {error.strerror or error}. Finished shards are "
-                "kept. Make room, or give access, and run the same command again."
+                f"{self.path} cannot be written: {error.strerror or error}. {kept}"
+                "Make room, or give access, and run the same command again."
             ) from error
         finally:
             if not self._has_shards() and not (self.work / _MOVING).exists():

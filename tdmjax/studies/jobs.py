@@ -100,8 +100,11 @@ class SweepJob(StudyJob):
     def __call__(self, cohort: Cohort, device: Any) -> ShardResult:
         cases = forecast_cases(cohort, self.options)
         counts = count_cases(cases)
+        # As in a study, only patients with a level of some scheme are resampled.
+        listed = np.any([cases.has(scheme) for scheme in self.schemes], axis=0)[cases.targets[0]]
         grids = self._grids(cases, device, counts) if len(cases) else ()
-        return ShardResult({}, tally_sweep(grids, self.plan), counts)
+        kept = (grid.of_targets(listed) for grid in grids if listed.any())
+        return ShardResult({}, tally_sweep(kept, self.plan), counts)
 
     def _grids(self, cases: Cases, device: Any, counts: Counter[str]) -> Iterator[ForecastGrid]:
         targets = describe_targets(cases, ())

@@ -104,14 +104,18 @@ def _executor(options: ShardOptions) -> Iterator[tuple[Executor, int]]:
 
 def _client(address: str) -> Any:
     try:
-        from distributed import Client
+        from distributed import Client, Security
 
+        # Dask finds this out only halfway through connecting, and then takes a minute to close.
+        encrypts = Security().get_connection_args("client")["ssl_context"] is not None
+        if address.startswith("tls://") and not encrypts:
+            raise ValueError("a tls:// address needs Dask's TLS settings for the client")
         return Client(address, set_as_default=False)
     except ImportError:
         raise InputError('scheduler: Dask is not installed. Install the "cluster" extra.') from None
     except (OSError, ValueError, RuntimeError) as error:
         raise InputError(
-            f"scheduler: {error}. Check the address, and that it is running."
+            f"scheduler: {error}. Check the address, any certificates, and that it is running."
         ) from None
 
 

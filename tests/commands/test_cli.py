@@ -90,6 +90,7 @@ def test_the_other_commands_run(run):
         (lambda c: c, ["--flat-coefs", "-1"], "flat_coefs"),
         (lambda c: c, ["--history", "some"], "'last' or 'all'"),
         (lambda c: c, ["--by", "SITE"], "SITE is not a column"),
+        (lambda c: c, ["--out", "x" * 300], "x" * 300),
     ],
 )
 def test_bad_input_is_named_and_exits_with_2(run, example, tmp_path, change, options, message):

@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -67,6 +68,13 @@ def test_a_sweep_in_shards_gives_the_metrics_of_a_study(example, whole):
     assert_frame_equal(swept, expected[swept.columns], rtol=1e-6)
 
 
+def test_a_sweep_resamples_the_same_patients_as_a_study_when_some_have_no_row(example):
+    settings = SHARDED | {"methods": "population", "levels": "mid"}
+    swept = tdmjax.sweep(example, **settings).metrics
+    assert swept["patients"][0] < 30
+    assert_frame_equal(swept, tdmjax.study(example, **settings).metrics[swept.columns])
+
+
 def test_an_interrupted_run_looks_unfinished_and_resumes(example, whole, tmp_path, computed):
     with pytest.raises(KeyboardInterrupt):
         tdmjax.study(example, **SHARDED, out=tmp_path, progress=interrupt_after(2))
@@ -121,6 +129,14 @@ assert used == {{0, 1}}, used
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     assert_same(tdmjax.load_result(tmp_path), whole)
+
+
+def test_an_encrypted_cluster_is_refused_without_certificates(example):
+    pytest.importorskip("distributed")
+    with socket.create_server(("127.0.0.1", 0)) as own:
+        address = f"tls://127.0.0.1:{own.getsockname()[1]}"
+        with pytest.raises(tdmjax.InputError, match="TLS settings"):
+            tdmjax.study(example, **SETTINGS, scheduler=address)
 
 
 def test_a_cluster_that_loses_a_worker_gives_the_same_result(example, tmp_path):
