@@ -22,6 +22,8 @@ class Account:
         The errors and warnings.
     set_aside
         The patients left out for an invalid row.
+    form
+        "event table" or "hospital tables".
     notes
         What was inferred or derived, in sentences.
     decided
@@ -30,6 +32,7 @@ class Account:
 
     findings: Findings = field(default_factory=Findings)
     set_aside: set[str] = field(default_factory=set)
+    form: str = "event table"
     notes: list[str] = field(default_factory=list)
     columns_not_used: list[str] = field(default_factory=list)
     decided: dict[tuple[str, str], Any] = field(default_factory=dict)
@@ -88,6 +91,7 @@ class Account:
         """Counts for the manifest and the report, with no identifier of a patient."""
         steps = self.flow().set_index("step").to_dict("index")
         return {
+            "form": self.form,
             "read": steps.pop("read"),
             "used": steps.pop("used"),
             "left_out": steps,

@@ -40,14 +40,18 @@ def without_formula_guard(texts: pa.Array) -> pa.Array:
 
 def write_cohort(cohort: Cohort, path: Path | str) -> None:
     """Write an event table, as Parquet or as NONMEM's CSV, that reads back to the same cohort."""
-    suffix = Path(path).suffix.lower()
+    path = Path(path)
+    # A CSV that was cut short would pass for a smaller cohort.
+    suffix, unfinished = path.suffix.lower(), path.with_name(f".{path.name}.tmp")
     if suffix not in (".parquet", ".csv"):
         raise InputError(f"{path} ends in neither .parquet nor .csv. Choose one of them.")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         if suffix == ".csv":
-            write_csv(event_table(cohort), path, empty=".")
+            write_csv(event_table(cohort), unfinished, empty=".")
         else:
-            event_table(cohort).to_parquet(path, index=False)
+            event_table(cohort).to_parquet(unfinished, index=False)
+        unfinished.replace(path)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error}") from None
 

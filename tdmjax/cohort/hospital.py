@@ -34,6 +34,7 @@ def read_hospital(
     layouts: dict[str, Layout], joins: list[SideTable], mapping: Mapping, account: Account
 ) -> Draft:
     """At one time, covariates come first, then levels, then doses."""
+    account.form = "hospital tables"
     sheets = {role: whole_sheet(layout, account) for role, layout in layouts.items()}
     pieces = [read_doses(sheets["doses"]), read_levels(sheets["levels"])]
     pieces += read_measurements(sheets["covariates"]) if "covariates" in sheets else []

@@ -56,8 +56,8 @@ class Layout:
                 return unit
         if name not in self.names:
             return None
-        written, unit = name_and_unit(self.heading(name))
-        return self.vocabulary.meaning(written)[1] if unit is None else unit
+        written, bracketed = name_and_unit(self.heading(name))
+        return self.vocabulary.meaning(written)[1] if bracketed is None else bracketed
 
     @property
     def is_pmetrics(self) -> bool:

@@ -1,9 +1,10 @@
 """The settings that decide how a cohort is read."""
 
+import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 
 class ReadOptions(BaseModel):
@@ -32,6 +33,13 @@ class ReadOptions(BaseModel):
         description="Without an OCC column, a level more than this many hours after the "
         "occasion's first starts a new occasion; 0 makes each level its own.",
     )
+
+    @field_validator("include", mode="before")
+    @classmethod
+    def _one_or_more(cls, criteria: Any) -> Any:
+        """A comma separates criteria only where a comparison follows it."""
+        texts = criteria if isinstance(criteria, list | tuple) else [criteria]
+        return [one for text in texts for one in re.split(r",(?=\s*\w+\s*[<>=!])", str(text))]
 
 
 DEFAULT_OPTIONS = ReadOptions()

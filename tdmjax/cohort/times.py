@@ -206,7 +206,7 @@ def _evident_order(
         return shown
     if len(fitting) == 1:
         sheet.account.decided["", "date order"] = fitting[0]
-        sheet.account.note(f"Dates in {sheet.layout.source.name} fit only the order {fitting[0]}.")
+        sheet.account.note(f"The dates fit only the order {fitting[0]}.")
     elif not fitting or any(np.any((days[x] != days[fitting[0]])[possible]) for x in fitting):
         example = labels.texts.filter(unsure).filter(possible)[0].as_py()
         choices = " or ".join(f'"{order}"' for order in fitting or days)

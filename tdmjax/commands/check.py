@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from tdmjax.cohort.check import CheckResult, check_cohort
-from tdmjax.cohort.cohort import Cohort
 from tdmjax.cohort.export import write_cohort
 from tdmjax.cohort.findings import Finding
 from tdmjax.cohort.read import source_name
@@ -39,16 +38,15 @@ def check(cohort: Any, model: Any = None, **settings: Any) -> Check:
     checked, cohort = _settings(cohort, {"model": model, **settings})
     require_new_file(checked.out, checked.overwrite, cohort)
     models, found = load_models(checked.model), check_cohort(cohort, checked)
-    cases = forecast_cases(found.cohort, checked) if len(found.cohort.courses) else None
     errors: list[Finding] = []
     counts = []
-    for each in models if cases is not None else ():
-        assert cases is not None
-        errors += (own := list(_model_errors(cases, each, source_name(cohort))))
-        if not own:
-            counts.append({"model": each.name} | misfits(cases, evaluate_terms(cases, each)))
-    if cases is not None:
+    if len(found.cohort.courses):
+        cases = forecast_cases(found.cohort, checked)
         found.usable.update({f"cases_with_a_{s}": int(cases.has(s).sum()) for s in SCHEMES[1:]})
+        for each in models:
+            errors += (own := list(_model_errors(cases, each, source_name(cohort))))
+            if not own:
+                counts.append({"model": each.name} | misfits(cases, evaluate_terms(cases, each)))
     listed = pd.DataFrame(errors, columns=Finding._fields).astype(found.problems.dtypes)
     changes = {
         "problems": pd.concat([listed, found.problems], ignore_index=True),
@@ -71,7 +69,7 @@ def _settings(cohort: Any, given: dict[str, Any]) -> tuple[CheckSettings, Any]:
 
 
 def _model_errors(cases: Cases, model: PopulationModel, file: str) -> Iterator[Finding]:
-    cohort: Cohort = cases.cohort
+    cohort = cases.cohort
     try:
         require_covariates(cohort, model, file)
         rows, ids = cohort.events["row"], np.asarray(cohort.courses["id"])[cases.records.course]

@@ -153,3 +153,31 @@ def test_hashes_name_files_and_follow_content(tmp_path):
 def test_checking_loads_no_jax():
     code = "import sys, tdmjax.cohort.check; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_write_that_is_interrupted_leaves_no_cohort(read, tmp_path, monkeypatch):
+    def cut_short(_, path, **__):
+        path.write_text("ID,TIME,AMT,DV\n1,0,100,.\n")
+        raise KeyboardInterrupt
+
+    cohort, _ = read("ID,TIME,AMT,DV\n1,0,100,\n1,2,,5\n")
+    monkeypatch.setattr(pd.DataFrame, "to_csv", cut_short)
+    with pytest.raises(KeyboardInterrupt):
+        write_cohort(cohort, tmp_path / "clean.csv")
+    assert not (tmp_path / "clean.csv").exists()
+
+
+def test_the_summary_tells_the_form_of_the_input_but_not_the_files_name(read):
+    summary = read("ID,TIME,AMT,DV\n1,25/03/2024 8:00,100,\n")[1].summary()
+    assert "The dates fit only the order dmy." in summary["notes"]
+    assert "cohort.csv" not in json.dumps(summary)
+    assert summary["form"] == "event table"
+    doses = pd.DataFrame({"id": [1], "time": [0], "amount": [100]})
+    levels = pd.DataFrame({"id": [1], "time": [2], "value": [5]})
+    assert read({"doses": doses, "levels": levels})[1].summary()["form"] == "hospital tables"
+
+
+@pytest.mark.parametrize("include", ["AGE>=1, WT<50", ["AGE>=1,WT<50"], ["AGE>=1", "WT<50"]])
+def test_criteria_may_be_listed_or_joined_by_commas(read, include):
+    table = "ID,TIME,AMT,DV,AGE,WT\na,0,100,,0.5,7\nb,0,100,,5,20\nc,0,100,,30,70\n"
+    assert read(table, include=include)[0].courses["id"].tolist() == ["b"]
