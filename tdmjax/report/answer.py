@@ -42,7 +42,7 @@ def _of_ranking(ranking: pd.DataFrame, result: Result) -> Answer:
         f"Its relative root mean square error (rRMSE) was {stated(top, 'rrmse')} and its "
         f"relative bias (rBias) {stated(top, 'rbias', form='+.1f')}, "
         f"on {counted(top['n'], 'level')} from {counted(top['patients'], 'patient')}"
-        f"{_under(top['levels'], result)}."
+        f"{_under(top['levels'], result)}.{_if_fewer(top, result)}"
     )
     rivals = _rivals(top, others)
     if not rivals:
@@ -53,6 +53,11 @@ def _of_ranking(ranking: pd.DataFrame, result: Result) -> Answer:
     verdict, certainty = _verdict(top, rivals, ranking)
     if len(rivals) < len(others) and top["name"] != top["method"]:
         certainty += " Its setting was chosen on these same patients, which flatters it."
+    if top["method"] == "kalman" and result.manifest["settings"].get("history") == "last":
+        certainty += (
+            " It fits all earlier levels, and conventional MAP only the preceding occasion's;"
+            " --history all gives both the same."
+        )
     return Answer(f"{who} {verdict}.", [f"{scores} {_margin(top, rivals)}", certainty])
 
 
@@ -66,6 +71,15 @@ def _who(row: Row, result: Result) -> str:
 def _under(scheme: str, result: Result) -> str:
     is_usual = scheme == "all" and result.metrics["levels"].nunique() == 1
     return "" if is_usual else f", with {scheme} levels fitted"
+
+
+def _if_fewer(top: Row, result: Result) -> str:
+    """Why these figures may differ from those of the table below them."""
+    own = where(named(result.metrics), model=top["model"], name=top["name"], levels=top["levels"])
+    whole = own["n"].max()
+    return f" These are the levels that all ranked methods forecast, of its {whole:,}." * bool(
+        top["n"] < whole
+    )
 
 
 def _rivals(top: Row, others: list[Row]) -> list[Row]:

@@ -18,12 +18,11 @@ from tdmjax.report.selection import (
     scored,
     some,
     table_of,
+    telling,
     thinned,
     where,
 )
 from tdmjax.studies.result import Result
-
-FEWEST_LEVELS = 5
 
 _ERRORS = {"rbias": "rBias (%)", "rrmse": "rRMSE (%)"}
 _DASHES = {"all": "-", "peak": (0, (5, 1.5)), "mid": (0, (1, 1.5)), "trough": (0, (5, 1.5, 1, 1.5))}
@@ -136,11 +135,9 @@ def lead_time(result: Result, model: str | None = None, levels: str | None = Non
 
 
 def _bands(result: Result, chosen: dict[str, str]) -> pd.DataFrame:
-    """Without what would flatten the rest: `population`, and bands of very few levels."""
     rows = thinned(where(table_of(result, "lead_time"), **chosen), result, 1, chosen["levels"])
     rows = some(rows.dropna(subset=["lead_time", "rrmse"]), "lead times").sort_values("lead_time")
-    telling = rows[(rows["method"] != "population") & (rows["n"] >= FEWEST_LEVELS)]
-    return telling if len(telling) else rows
+    return telling(rows)
 
 
 def _style(row: pd.Series, styles: dict[str, Style]) -> Style:

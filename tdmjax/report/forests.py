@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from tdmjax.evaluation.variants import method_order, scheme_order
 from tdmjax.report import canvas
 from tdmjax.report.canvas import Look, Style, plain
-from tdmjax.report.selection import SETTINGS, focus, scored, some, table_of, thinned, where
+from tdmjax.report.selection import SETTINGS, focus, scored, some, table_of, telling, thinned, where
 from tdmjax.studies.result import Result
 
 MOST_ROWS = 24
@@ -35,9 +35,9 @@ def forest(result: Result, model: str | None = None, levels: str | None = None) 
 
 
 def differences(result: Result, model: str | None = None) -> Figure:
-    """Differences from `conventional`. `population`, which dwarfs the rest, is left off."""
-    rows = table_of(result, "comparisons")
-    rows = rows[(rows["n"] > 0) & ~rows["method"].isin(["conventional", "population"])]
+    """Differences from `conventional`, but for `population` and any on very few levels."""
+    rows = where(table_of(result, "comparisons"), model=focus(result, model)["model"])
+    rows = telling(rows[(rows["n"] > 0) & (rows["method"] != "conventional")])
     panels = [
         _Panel(f"{name.lower()}_diff", f"{name} less conventional's (points)", 0)
         for name in ("rBias", "rRMSE")

@@ -1,6 +1,7 @@
 """A methods paragraph, written from the settings that a run really had."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from tdmjax.report.selection import optional
@@ -20,8 +21,32 @@ _CENSORED_TARGETS = {
 
 def methods_text(result: Result) -> list[str]:
     manifest = result.manifest
-    forecasting = [_design(manifest), _methods(manifest)] if manifest["models"] else []
+    forecasting = (
+        [chain(_data(manifest), _design(manifest)), chain(_methods(manifest), _unscored(result))]
+        if manifest["models"]
+        else []
+    )
     return [" ".join(sentences) for sentences in (*forecasting, _evaluation(result))]
+
+
+def _data(manifest: Settings) -> Iterator[str]:
+    """An event table may have been filled in from later values, which no reader can undo."""
+    settings = manifest["settings"]
+    yield {
+        "event table": "The data were a prepared event table, whose covariates were used as given.",
+        "hospital tables": "The data were hospital tables, each record at its own time.",
+    }[manifest["cohort"]["form"]]
+    if settings["skip_invalid"]:
+        yield "Any patient with an invalid row was set aside."
+    if settings["include"]:
+        yield f"A course was included if it met {listed(settings['include'], 50)}."
+
+
+def _unscored(result: Result) -> Iterator[str]:
+    metrics, asked = result.metrics, result.manifest["settings"]["methods"]
+    scored = set(metrics["method"][metrics["n"] > 0])
+    if failed := [name for name in METHODS if name in asked and name not in scored]:
+        yield f"No forecast of {listed(failed, last='or')} could be scored."
 
 
 def _design(manifest: Settings) -> Iterator[str]:

@@ -11,6 +11,7 @@ from tdmjax.report import curves, diagnostics, forests, tables
 from tdmjax.report.canvas import render
 from tdmjax.report.methods_text import methods_text
 from tdmjax.report.selection import (
+    FEWEST_LEVELS,
     VARIANT,
     NothingToShowError,
     focus,
@@ -27,9 +28,9 @@ from tdmjax.studies.predictive_check import REPLICATES
 from tdmjax.studies.result import Result
 
 _MOST_SUMMARISED = 12
-_LEAD_TIME_NOTE = (
-    "Methods are set slightly apart. The population method, which fits no level, and bands of "
-    f"under {curves.FEWEST_LEVELS} levels are left off where there are others."
+_LEFT_OFF = (
+    f"The population method, which fits no level, and estimates from under {FEWEST_LEVELS} levels "
+    "are left off where there are others."
 )
 
 
@@ -178,7 +179,7 @@ def _differences(result: Result) -> Iterator[Block]:
         f"Each method less conventional MAP, with {focus(result, None)['model']}, on the levels "
         f"that both forecast. {_intervals(result)}An rRMSE left of zero favours the method."
     )
-    yield _picture(forests.differences, result, caption)
+    yield _picture(forests.differences, result, f"{caption} {_LEFT_OFF}")
     for model, own in _per_model(result, rows):
         caption, columns = (
             f"Differences from conventional with {model}.",
@@ -207,7 +208,9 @@ def _subgroups(result: Result) -> Iterator[Block]:
     chosen = focus(result, None)
     setting = f"with {chosen['model']} and {by_scheme(chosen)}. {_intervals(result)}"
     caption = f"Error by time from the last fitted level to the forecast one, {setting}"
-    yield _picture(curves.lead_time, result, caption + _LEAD_TIME_NOTE)
+    yield _picture(
+        curves.lead_time, result, f"{caption}Methods are set slightly apart. {_LEFT_OFF}"
+    )
     strata = thinned(where(table_of(result, "strata"), levels=chosen["levels"]), result, 1)
     crowded = len(strata[["by", "stratum"]].drop_duplicates()) > forests.MOST_ROWS
     which = f"the first {forests.MOST_ROWS} strata" if crowded else "each stratum"
@@ -257,7 +260,8 @@ def _model_checks(result: Result) -> Iterator[Block]:
     caption = (
         "Random effects from conventional MAP, one estimate for each case. Shrinkage is 1 less "
         "their SD over the prior's: near 100%, the levels say little about that parameter; below "
-        "zero, the estimates spread wider than the model expects."
+        "zero, the estimates spread wider than the model expects. The end bins take all that lie "
+        "beyond them."
     )
     yield _picture(diagnostics.etas, result, caption + _sampled(result, "etas"))
 

@@ -12,6 +12,7 @@ VARIANT = list(Variant._fields)
 SETTINGS = ["flat_coef", "process_variance"]
 # With more settings than this, a method is shown at its best one, and the rest as a curve.
 _MOST_SETTINGS = 8
+FEWEST_LEVELS = 5
 
 
 class NothingToShowError(InputError):
@@ -107,6 +108,12 @@ def thinned(
     crowded = grids[grids.groupby(["model", "method"])["model"].transform("size") > most]
     best = where(result.best, levels=levels or main_scheme(result))
     return named(rows[~_among(rows, crowded, keys) | _among(rows, best, keys)])
+
+
+def telling(rows: pd.DataFrame) -> pd.DataFrame:
+    """Without what would dwarf the rest, if any: `population`, and rows of very few levels."""
+    rest = rows[(rows["method"] != "population") & (rows["n"] >= FEWEST_LEVELS)]
+    return rest if len(rest) else rows
 
 
 def _among(rows: pd.DataFrame, others: pd.DataFrame, keys: list[str]) -> np.ndarray:

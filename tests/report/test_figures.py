@@ -78,3 +78,10 @@ def test_a_figure_that_cannot_be_drawn_says_why(studied, forecasts):
 def test_a_notebook_can_show_a_result_and_its_figures(studied):
     assert "rrmse_high" in studied._repr_html_()
     assert "<svg" in figures.etas(studied)._repr_svg_()
+
+
+def test_a_difference_on_two_levels_does_not_set_the_scale(forecasts):
+    table = forecasts({"conventional": 0.3, "mine": 0.2, "rare": 2.0})
+    table.loc[table.index[table["method"] == "rare"][2:], "forecast"] = np.nan
+    figure = figures.differences(tdmjax.score(table, bootstrap=0))
+    assert [text.get_text() for text in figure.axes[0].texts] == ["mine"]

@@ -129,3 +129,28 @@ def test_no_report_means_no_matplotlib(forecasts, tmp_path):
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     assert {file.suffix for file in (tmp_path / "out").iterdir()} == {".parquet", ".json"}
+
+
+def test_the_methods_paragraph_says_what_was_read_and_what_gave_no_forecast(studied):
+    result = tdmjax.load_result(studied.path)
+    result.manifest["settings"]["include"] = ["AGE>=0.25"]
+    result.metrics.loc[result.metrics["method"] == "weighted-flattened", "n"] = 0
+    text = " ".join(methods_text(result))
+    assert "a prepared event table" in text
+    assert "included if it met AGE>=0.25." in text
+    assert "No forecast of weighted-flattened could be scored." in text
+
+
+def test_the_answer_says_when_it_rests_on_fewer_levels_than_the_leader_forecast(forecasts):
+    table = forecasts({"conventional": 0.4, "mine": 0.1})
+    assert "of its" not in answer(tdmjax.score(table)).paragraphs[0]
+    table.loc[:9, "forecast"] = None
+    lead = answer(tdmjax.score(table)).paragraphs[0]
+    assert "on 170 levels" in lead
+    assert "of its 180." in lead
+
+
+def test_a_leading_filter_is_said_to_have_fitted_more_levels(studied):
+    found = answer(studied)
+    assert found.headline.startswith("The kalman method")
+    assert "--history all" in found.paragraphs[1]
