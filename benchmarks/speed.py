@@ -219,10 +219,7 @@ class Speed:
         cases = forecast_cases(read_cohort(self.bench.cohort(patients, name))[0], settings)
         histories, device = build_histories(cases, model), find_devices(self.bench.device)[0]
         trained, training = timed(
-            lambda: [
-                x.method(teach(x, model, cases, settings, device))
-                for x in learners(model, settings)
-            ]
+            lambda: [x.method(teach(x, model, cases, settings, device)) for x in learners(settings)]
         )
         ready = fixed_methods(model, settings) + trained
         outcomes, cost = timed(lambda: run_methods(histories, ready, SCHEMES, device), repeats=2)

@@ -9,10 +9,11 @@ from tdmjax.cohort.read import read_cohort
 from tdmjax.commands.simulate import simulate
 from tdmjax.engine.cases import forecast_cases
 from tdmjax.engine.histories import build_histories
-from tdmjax.engine.options import SCHEMES, CaseOptions
+from tdmjax.engine.options import CaseOptions
 from tdmjax.engine.run import run_methods
 from tdmjax.methods.flattened import FlattenedMap
 from tdmjax.model.load import load_model
+from tdmjax.schemes import SCHEMES
 from tdmjax.status import ABSENT
 
 COEFS = [1.0, 0.125]

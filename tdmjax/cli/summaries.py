@@ -216,10 +216,8 @@ def check(result: Any) -> None:
     flags = (f"{count:,} flagged: {what}." for what, count in summary["flags"].items())
     unused = (f"Column not used: {name}." for name in summary["columns_not_used"])
     _bullets(console, [*summary["notes"], *flags, *unused])
-    usable = ", ".join(
-        f"{count:,} {name.replace('_', ' ')}" for name, count in result.usable.items()
-    )
-    console.print(f"A study would use {usable}.")
+    usable = (f"{name.replace('_', ' ')} {count:,}" for name, count in result.usable.items())
+    console.print(f"In the valid patients: {', '.join(usable)}.")
     console.print("The cohort passes." if result.passed else "The errors above would stop a study.")
 
 

@@ -14,9 +14,9 @@ from tdmjax.cohort.read import source_name
 from tdmjax.engine.cases import Cases, forecast_cases
 from tdmjax.engine.compatibility import require_covariates, require_usable, unsupported_records
 from tdmjax.engine.covariates import evaluate_terms, misfits
-from tdmjax.engine.options import SCHEMES
 from tdmjax.errors import InputError
 from tdmjax.model.population import PopulationModel
+from tdmjax.schemes import SCHEMES
 from tdmjax.studies.folder import require_new_file
 from tdmjax.studies.settings import CheckSettings, StudySettings, settings_from, with_study_file
 from tdmjax.studies.survey import load_models

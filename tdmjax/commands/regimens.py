@@ -152,6 +152,6 @@ def _source(run: Run, model: PopulationModel) -> Source:
         many = len(model.etas) > 2 or model.occasion_omega.any()
         return PosteriorStates(model.support, _NODES * (4 if many else 1))
     sample = forecast_cases(run.survey.sample, case_options(run.settings))
-    (method,) = learned_methods(run, model, sample, [KalmanLearner(model, run.settings)])
+    (method,) = learned_methods(run, model, sample, [KalmanLearner(run.settings)])
     assert isinstance(method, Kalman)
     return KalmanStates(method, _NODES)

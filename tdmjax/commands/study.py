@@ -137,5 +137,5 @@ def _nothing_to_forecast(run: Run, has_cases: bool) -> InputError:
 
 def entrant(run: Run, model: PopulationModel, sample: Cases) -> Entrant:
     """`model` with the run's methods, the learned ones trained on `sample` or read from a file."""
-    fixed, taught = fixed_methods(model, run.settings), learners(model, run.settings)
+    fixed, taught = fixed_methods(model, run.settings), learners(run.settings)
     return Entrant(model, fixed + learned_methods(run, model, sample, taught))

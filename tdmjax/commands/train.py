@@ -38,7 +38,7 @@ def train(
     )
     for model in models:
         require_usable(sample, model, source_name(cohort))
-        for learner in learners(model, checked):
+        for learner in learners(checked):
             progress(f"Training {learner.name} for {model.name}", 0, None)
             learned = teach(learner, model, sample, checked, device)
             trained.methods[model.name][learner.name] = learned

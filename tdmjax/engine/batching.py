@@ -38,7 +38,7 @@ class Sizing:
 # would all fall in the same few sets of a CPU's cache.
 SIZINGS = {
     "cpu": Sizing((520,), steps=256, step_growth=8, shard_rows=500_000, narrow_below=1000),
-    "gpu": Sizing((2048, 81_920), steps=256, step_growth=8, shard_rows=2_000_000),
+    "gpu": Sizing((8192, 81_920), steps=256, step_growth=8, shard_rows=2_000_000),
 }
 
 
@@ -52,6 +52,7 @@ def blocks(
     sizes = _graded_sizes(packer, sizing)[:, chosen]
     pattern = sum(cases.has(scheme)[chosen] << bit for bit, scheme in enumerate(schemes))
     history = packer.steps_before(np.minimum(packer.oldest + 1, cases.cut))[chosen]
+    length = packer.steps_before(cases.end)[chosen]
     # Every sample waits for the lane that is slowest to reach it, so long records keep apart.
     count = np.maximum(cases.cut - packer.oldest, 2)[chosen]
     # Kinds run from short to long and back by turns, so that a batch across two is still alike.
@@ -69,6 +70,8 @@ def blocks(
         shape = Shape(lanes, steps, levels, targets, periods)
         for start in range(0, len(group), lanes):
             positions = group[start : start + lanes]
+            # Within a batch too, for methods that work on a few neighbouring lanes at a time.
+            positions = positions[np.argsort(length[positions], kind="stable")]
             yield positions, packer.pack(chosen[positions], shape, sizing.step_capacity)
 
 

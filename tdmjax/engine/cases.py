@@ -7,9 +7,10 @@ import numpy as np
 
 from tdmjax.cohort.cohort import Cohort
 from tdmjax.cohort.occasions import NO_OCCASION, number_occasions
-from tdmjax.engine.options import SCHEMES, CaseOptions
+from tdmjax.engine.options import CaseOptions
 from tdmjax.pk.events import Events, Records, expand, infusion_hours
 from tdmjax.runs import Index, latest, run_starts, spread
+from tdmjax.schemes import SCHEMES
 
 _ROUNDING = 1e-9
 

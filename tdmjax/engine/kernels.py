@@ -13,11 +13,13 @@ from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import STRIDE
 
-# The pass that is switched off would remove the barriers of `small_algebra.stored`.
+# The first pass would remove the barriers of `small_algebra.stored`. The second would hand small
+# loops to other threads, which costs more than they take; shards already keep every core busy.
+_SKIPPED_PASSES = "cse_barrier_expander,cpu-parallel-task-assigner"
 _COMPILER_OPTIONS = {
-    "cpu": {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": "cse_barrier_expander"}
+    "cpu": {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": _SKIPPED_PASSES}
 }
-_STRIDES = {"cpu": 1, "gpu": 4}
+_STRIDES = {"cpu": 1, "gpu": 8}
 _TRACES = Counter[str]()
 
 

@@ -1,13 +1,10 @@
 """The settings of what a fit sees and where it runs. Each description is also help text."""
 
-from typing import Literal, get_args
+from typing import Literal
 
 from pydantic import Field, field_validator
 
 from tdmjax.cohort.options import ReadOptions
-
-Scheme = Literal["all", "peak", "mid", "trough"]
-SCHEMES: tuple[Scheme, ...] = get_args(Scheme)
 
 
 class FitOptions(ReadOptions):

@@ -7,11 +7,11 @@ import numpy as np
 
 from tdmjax.engine.covariates import carried_forward
 from tdmjax.engine.histories import Histories
-from tdmjax.engine.options import SCHEMES
 from tdmjax.methods.base import Needs
 from tdmjax.pk.case import Case, LastDose, Levels, Samples, Steps
 from tdmjax.pk.events import infusion_hours
 from tdmjax.runs import Index, latest, run_starts, spread
+from tdmjax.schemes import SCHEMES
 
 FOLDS = 5
 _ALIGNMENT = 64  # bytes; JAX then uses a NumPy array on the CPU without copying it

@@ -11,17 +11,18 @@ import numpy as np
 from tdmjax.engine.batching import SIZINGS, blocks
 from tdmjax.engine.histories import Histories
 from tdmjax.engine.kernels import call, forecast_only, place
-from tdmjax.engine.options import SCHEMES
 from tdmjax.engine.outcome import Outcome
 from tdmjax.engine.packing import Block, Packer
 from tdmjax.methods.base import Forecast, Method, Needs, forecast_batch
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel, numeric_model
 from tdmjax.runs import Index
+from tdmjax.schemes import SCHEMES
 from tdmjax.status import Status
 
 # A batch stops iterating when one case in this many is left; those are regrouped and run again.
 _STRAGGLERS = 16
+_WORTH_REGROUPING = 2000
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def _run_alike(packer: Packer, outcomes: list[Outcome], device: Any) -> None:
     schemes = list(dict.fromkeys(outcome.scheme for outcome in outcomes))
     usable = np.flatnonzero(np.logical_or.reduce([o.status[0] == Status.OK for o in outcomes]))
     for batch in batches(packer, usable, schemes, device):
-        spare = batch.active.sum() // _STRAGGLERS if len(usable) > 4 * len(batch.active) else 0
+        spare = batch.active.sum() // _STRAGGLERS if len(usable) > _WORTH_REGROUPING else 0
         for outcome in outcomes:
             if outcome.scheme == batch.scheme:
                 forecast = _forecast(outcome, batch.model, batch.case, device, spare)

@@ -20,7 +20,7 @@ from tdmjax.cohort.times import read_hours
 from tdmjax.cohort.vocabulary import EVENTS, Vocabulary
 from tdmjax.errors import InputError
 from tdmjax.evaluation.options import METHODS, REGRESSION_COVARIATES
-from tdmjax.evaluation.variants import SCHEMES
+from tdmjax.schemes import SCHEMES
 from tdmjax.status import Status
 from tdmjax.units import MILLIGRAMS_PER_LITRE
 
@@ -217,8 +217,8 @@ def _status(sheet: Sheet, forecast: np.ndarray) -> np.ndarray:
     names = _names(sheet, "STATUS", Status.OK.label, codes)
     unknown = [word for word in names.categories if word not in codes]
     if unknown:
-        words = ", ".join(f'"{word[:40]}"' for word in unknown[:10])
-        sheet.account.note(f'Only the status "ok" is scored. These count as failed: {words}.')
+        # They are not quoted: free text may name a patient, and notes reach the report.
+        sheet.account.note('Only the status "ok" is scored. Unknown words there count as failed.')
     by_word = np.array([codes.get(word, Status.FAILED) for word in names.categories], np.int8)
     status = by_word[names.codes]
     status[(status == Status.OK) & ~np.isfinite(forecast)] = Status.NOT_FINITE

@@ -7,8 +7,7 @@ import pandas as pd
 
 from tdmjax.evaluation.grid import Variant
 from tdmjax.evaluation.options import METHODS
-
-SCHEMES = ("all", "peak", "mid", "trough")
+from tdmjax.schemes import SCHEMES
 
 
 def method_order(method: str, flat_coef: float | None, process_variance: float | None) -> tuple:

@@ -155,7 +155,8 @@ def _iterate(problem: _Problem, state: _State) -> _State:
     chains = jnp.where(
         running & (failed | (converged & rivalled)), problem.chains.count, state.chains
     )
-    following = problem.chains.after(task, converged | failed, met, leap)
+    # A later chain that fails is given up, as if it had met the best minimum.
+    following = problem.chains.after(task, converged | failed, met | failed, leap)
     following = stored(jax.tree.map(lambda new, old: jnp.where(running, new, old), following, task))
 
     moved, optimizer = _move(problem, state, data, following)

@@ -20,7 +20,7 @@ from tdmjax.model.population import Support
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import predict_levels, typical_eta
-from tdmjax.pk.small_algebra import dot, factorize, identity, total
+from tdmjax.pk.small_algebra import dot, factorize, identity, stored, total
 
 _MOST_ROUNDS = 60
 # Moments are trusted when the effective sample size is this share of the nodes.
@@ -81,7 +81,7 @@ def with_full_likelihood(model: NumericModel, case: Case) -> tuple[NumericModel,
 
 def log_likelihood(model: NumericModel, case: Case, levels: Float[Array, "level node"]) -> Array:
     """Of nodes that predict these `levels`. One so far out that the model fails has none."""
-    deviance = total(level_deviances(model, case, levels))
+    deviance = total(stored(level_deviances(model, case, levels)))
     return jnp.where(jnp.isnan(deviance), -jnp.inf, -deviance / 2)
 
 

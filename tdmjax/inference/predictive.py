@@ -4,6 +4,7 @@ With a continuous prior the nodes are doubled until the answer stops moving. The
 histogram as they come and none is kept, so a hard case takes longer but no more memory.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -91,20 +92,25 @@ def discrete_predictive(
 
 def continuous_predictive(model: NumericModel, case: Case, scores: np.ndarray) -> Predictive:
     """By integration, for a model and a case from `with_full_likelihood`."""
-    done = while_due(
-        _least_refined, lambda *group: _double(model, *group), case, _no_progress(model, case)
-    )
+    start = prior_location(model, case)
+    location = while_due(_unsettled, partial(locate, model), case, start)
+    progress = _no_progress(model, case, location)
+    done = while_due(_least_refined, partial(_double, model), case, progress)
     atoms, totals = done.sums.histogram.atoms(), done.sums.whole[:, 0]
     quantiles = binned_quantiles(atoms, scores, BLOCK * done.blocks)
     return Predictive(atoms, quantiles, model.eta(totals[2:] / totals[0]), done.error)
 
 
-def _no_progress(model: NumericModel, case: Case) -> _Progress:
+def _unsettled(location: Location) -> Bool[Array, ""]:
+    return location.rounds_left > 0
+
+
+def _no_progress(model: NumericModel, case: Case, location: Location) -> _Progress:
     running = case.targets.present & case.levels.used.any(axis=0)
     moments = jnp.zeros((2 + len(model.cholesky), *running.shape))
     sums = _Sums(moments, moments, moments, Histogram.empty(running.shape))
     blocks = jnp.zeros(running.shape, jnp.int32)
-    return _Progress(prior_location(model, case), sums, blocks, moments[0], running)
+    return _Progress(location, sums, blocks, moments[0], running)
 
 
 def _least_refined(progress: _Progress) -> Bool[Array, ""]:
@@ -115,7 +121,7 @@ def _least_refined(progress: _Progress) -> Bool[Array, ""]:
 
 def _double(model: NumericModel, case: Case, old: _Progress) -> _Progress:
     """Twice the nodes. One small change may be luck, so the one before it counts as well."""
-    location = locate(model, case, old.location)
+    location = old.location
 
     def add_block(block: Array, sums: _Sums) -> _Sums:
         z, weight, level = _simulate(model, case, location, block)
@@ -156,7 +162,7 @@ def _simulate(
     samples = jax.tree.map(lambda *both: jnp.concatenate(both), case.levels.samples, case.targets)
     predictions = concentrations(model, case.steps, samples, model.eta(z))
     levels, targets = jnp.split(predictions, [len(case.levels.used)])
-    weight = jnp.exp(prior + log_likelihood(model, case, levels) - location.height)
+    weight = jnp.exp(stored(prior + log_likelihood(model, case, stored(levels))) - location.height)
     return z, weight, targets.swapaxes(0, 1)
 
 

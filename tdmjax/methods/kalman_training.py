@@ -20,7 +20,6 @@ from tdmjax.methods.base import MEDIAN, QUANTILE_SCORES, UPPER, Needs, forecast_
 from tdmjax.methods.kalman import Kalman
 from tdmjax.methods.kalman_options import KalmanOptions
 from tdmjax.methods.learning import Learned, Lesson, Runner
-from tdmjax.model.population import PopulationModel
 
 
 class Prior(NamedTuple):
@@ -63,7 +62,6 @@ class _Evidence(NamedTuple):
 class KalmanLearner:
     """Fits those settings that `options` leaves open."""
 
-    model: PopulationModel
     options: KalmanOptions
 
     name = "kalman"

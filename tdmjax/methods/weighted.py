@@ -73,7 +73,7 @@ class WeightLearner:
             f"{NAME} needs at least {FEWEST_PATIENTS} patients with a second occasion to learn "
             f"from, besides those it forecasts, and had {learned['patients'].min():.0f}. Forecasts "
             f"without that have the status {Status.TOO_FEW_TO_TRAIN.label}. Train it on a larger "
-            "cohort with `tdmjax train`."
+            "cohort with tdmjax train."
         ]
 
     def describe(self, learned: Learned) -> dict[str, Any]:

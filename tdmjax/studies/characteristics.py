@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tdmjax.engine.cases import Cases
-from tdmjax.engine.options import SCHEMES
+from tdmjax.schemes import SCHEMES
 from tdmjax.studies.dosed_levels import daily_doses, dosed_levels
 
 LAST_OCCASION = 8

@@ -14,7 +14,6 @@ import pandas as pd
 from tdmjax.cohort.cohort import Cohort
 from tdmjax.engine.cases import Cases, forecast_cases, whole_courses
 from tdmjax.engine.histories import Histories, build_histories
-from tdmjax.engine.options import SCHEMES
 from tdmjax.engine.outcome import Outcome
 from tdmjax.engine.run import run_methods
 from tdmjax.methods.base import LOWER, UPPER, Label, Method
@@ -22,6 +21,7 @@ from tdmjax.model.population import PopulationModel
 from tdmjax.pk.events import infusion_hours
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.runs import earliest
+from tdmjax.schemes import SCHEMES
 from tdmjax.status import Status
 from tdmjax.studies.profiles import simulate_levels
 from tdmjax.studies.survey import courses_at

@@ -5,9 +5,9 @@ import pandas as pd
 
 from tdmjax.engine.cases import Cases
 from tdmjax.engine.covariates import carried_forward
-from tdmjax.engine.options import SCHEMES
 from tdmjax.pk.events import infusion_hours
 from tdmjax.runs import run_starts
+from tdmjax.schemes import SCHEMES
 
 # An infusion of this many hours is continuous: its rate gives the daily dose.
 _CONTINUOUS = 12

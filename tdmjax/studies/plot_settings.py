@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import Field, field_validator
 
-from tdmjax.engine.options import Scheme
+from tdmjax.schemes import Scheme
 from tdmjax.studies.settings import Coefficient, MethodSettings, StudySettings
 
 FORMATS = ("svg", "pdf", "png")

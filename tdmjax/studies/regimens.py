@@ -11,7 +11,7 @@ from tdmjax.cohort.cohort import Cohort
 from tdmjax.engine.batching import Sizing, blocks
 from tdmjax.engine.histories import Histories, build_histories
 from tdmjax.engine.kernels import call, place
-from tdmjax.engine.options import SCHEMES, CaseOptions
+from tdmjax.engine.options import CaseOptions
 from tdmjax.engine.packing import Block, Packer
 from tdmjax.errors import InputError
 from tdmjax.evaluation.tallies import Tally
@@ -23,6 +23,7 @@ from tdmjax.methods.regimens_summary import COLUMNS, summarise
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.numeric_model import numeric_model
 from tdmjax.pk.regimen import Schedule
+from tdmjax.schemes import SCHEMES
 from tdmjax.status import Status
 from tdmjax.studies.jobs import ShardResult, count_misfits
 from tdmjax.studies.regimens_cases import (

@@ -19,7 +19,7 @@ from tdmjax.model.population import PopulationModel
 from tdmjax.studies.settings import METHODS, MethodSettings, StudySettings, TrainSettings
 
 
-def learners(model: PopulationModel, settings: MethodSettings) -> Iterator[Learner]:
+def learners(settings: MethodSettings) -> Iterator[Learner]:
     if "weighted-flattened" in settings.methods:
         from tdmjax.methods.weighted import WeightLearner
 
@@ -27,7 +27,7 @@ def learners(model: PopulationModel, settings: MethodSettings) -> Iterator[Learn
     if "kalman" in settings.methods:
         from tdmjax.methods.kalman_training import KalmanLearner
 
-        yield KalmanLearner(model, settings)
+        yield KalmanLearner(settings)
 
 
 def teach(

@@ -20,11 +20,12 @@ from pydantic import (
     field_validator,
 )
 
-from tdmjax.engine.options import SCHEMES, CaseOptions, FitOptions, Scheme
+from tdmjax.engine.options import CaseOptions, FitOptions
 from tdmjax.errors import InputError
 from tdmjax.evaluation.options import METHODS, EvaluationOptions
 from tdmjax.methods.kalman_options import KalmanOptions
 from tdmjax.methods.regimens_options import RegimenOptions
+from tdmjax.schemes import SCHEMES, Scheme
 from tdmjax.studies.folder import from_home
 
 LEARNED_METHODS = ("weighted-flattened", "kalman")

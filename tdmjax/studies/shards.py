@@ -5,7 +5,7 @@ import json
 import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -99,7 +99,21 @@ def _executor(options: ShardOptions) -> Iterator[tuple[Executor, int]]:
     else:
         with _client(options.scheduler) as client:
             width = options.workers or max(sum(client.nthreads().values()), 1)
-            yield client.get_executor(pure=False), width
+            with _cluster_failures():
+                yield client.get_executor(pure=False), width
+
+
+@contextmanager
+def _cluster_failures() -> Iterator[None]:
+    from distributed import KilledWorker
+
+    try:
+        yield
+    except (KilledWorker, CancelledError) as error:
+        raise InputError(
+            "scheduler: the cluster lost a shard for good. Finished shards are kept. Check that "
+            "it is running and that its workers have memory, then run the same command again."
+        ) from error
 
 
 def _client(address: str) -> Any:

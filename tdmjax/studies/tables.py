@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tdmjax.engine.cases import Cases
-from tdmjax.engine.options import SCHEMES
 from tdmjax.methods.base import Columns
 from tdmjax.runs import Index
+from tdmjax.schemes import SCHEMES
 from tdmjax.status import ABSENT, STATUS_LABELS
 from tdmjax.studies.series import Series
 

@@ -94,7 +94,8 @@ def test_unknown_statuses_fail_and_rows_without_a_level_are_counted(tmp_path):
     assert_allclose(result.metrics[["n", "failed", "mpe"]], [[1, 3, 20]])
     assert result.failures.status.tolist() == ["not-converged", "not-finite", "failed"]
     notices = " ".join(result.notices)
-    assert '"diverged"' in notices
+    assert "count as failed" in notices
+    assert "diverged" not in notices
     assert "(no observed level): 1" in notices
 
 

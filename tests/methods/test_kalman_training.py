@@ -22,7 +22,7 @@ LE2014 = load_model("le2014")
 
 
 def train(cohort, cross_fit=False, **options):
-    learner = KalmanLearner(cohort.model, KalmanOptions(**options))
+    learner = KalmanLearner(KalmanOptions(**options))
     return learner, train_learner(learner, cohort, ["all"], jax.devices()[0], cross_fit)
 
 
@@ -100,7 +100,7 @@ def test_given_settings_are_held_and_override_a_saved_training():
     cohort = histories(simulate(40, seed=4), LE2014)
     _, learned = train(cohort, kalman_trend=0.01, kalman_marker="wt")
     assert learned["trend"] == 0.01
-    later = KalmanLearner(LE2014, KalmanOptions(kalman_error_scale=0.5))
+    later = KalmanLearner(KalmanOptions(kalman_error_scale=0.5))
     described = later.describe(learned)
     assert (described["trend"], described["error_scale"]) == ([0.01], [0.5])
     assert later.method(learned).needs.covariates == ("WT",)
