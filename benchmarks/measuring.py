@@ -1,6 +1,7 @@
 """Timing whole commands and warm calls, on simulated cohorts."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -14,6 +15,14 @@ import pyarrow.dataset as ds
 
 # No setting of the engine was chosen on a cohort from this seed.
 SEED = 2027
+# The command on so many cores. It reports its own peak memory: the system's would include ours.
+_CONFINED = """
+import atexit, os, pathlib, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv.pop(1)) or None])
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
+from tdmjax.cli import main
+main()
+"""
 
 
 class Cost(NamedTuple):
@@ -42,7 +51,8 @@ class Bench:
 
     def command(self, *arguments: Any, cached: bool = False, cores: int | None = None) -> Cost:
         """A whole process. Unless `cached`, it finds no compiled program from an earlier one."""
-        common = ["--out", self.result, "--overwrite", "--no-report", "--device", self.device]
+        shutil.rmtree(self.result, ignore_errors=True)
+        common = ["--out", self.result, "--no-report", "--device", self.device]
         cache = self.folder / "cache" if cached else Path(mkdtemp(dir=self.folder))
         return self._process([*arguments[:2], *common, *arguments[2:]], cache, cores)
 
@@ -54,23 +64,14 @@ class Bench:
     def _process(
         self, arguments: list, cache: Path | None = None, cores: int | None = None
     ) -> Cost:
-        def confine() -> None:
-            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-
         environment = os.environ | {"XDG_CACHE_HOME": str(cache or self.folder / "cache")}
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-        start = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, "-m", "tdmjax", *map(str, arguments)],
-            env=environment,
-            stdout=subprocess.DEVNULL,
-            preexec_fn=confine if cores else None,
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise RuntimeError(f"tdmjax {arguments[0]} failed")
-        wall = time.perf_counter() - start
-        return Cost(usage.ru_utime + usage.ru_stime, wall, usage.ru_maxrss / 2**20)
+        command = [sys.executable, "-c", _CONFINED, *map(str, [cores or 0, *arguments])]
+        before, start = os.times(), time.perf_counter()
+        printed = subprocess.check_output(command, env=environment, text=True)
+        after, wall = os.times(), time.perf_counter() - start
+        used = [times.children_user + times.children_system for times in (before, after)]
+        return Cost(used[1] - used[0], wall, int(printed.split("VmHWM:")[1].split()[0]) / 2**20)
 
 
 def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[Any, Cost]:
