@@ -96,7 +96,7 @@ def main() -> None:
     arguments = parser.parse_args()
     simulated(arguments.seed)
     if arguments.reference:
-        real(arguments.reference)
+        real(arguments.reference.resolve())
 
 
 if __name__ == "__main__":
