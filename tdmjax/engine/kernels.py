@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from functools import cache, wraps
 from typing import Any
 
@@ -35,7 +36,12 @@ def find_devices(kind: str) -> list[Any]:
 
 
 @cache
-def compiled(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], platform: str, *classes: type) -> Callable[..., Any]:
+    """A program of its own for each set of `classes` among the arguments.
+
+    JAX takes two registered dataclasses with like fields for the same structure, and would now and
+    then run one method's program for another.
+    """
     return jax.jit(
         for_platform(function, platform), compiler_options=_COMPILER_OPTIONS.get(platform)
     )
@@ -71,8 +77,10 @@ def place(arrays: Any, device: Any) -> Any:
 
 def call(function: Callable[..., Any], device: Any, *arguments: Any) -> Any:
     """`function` compiled and run on `device` in double precision. NumPy comes back."""
+    nodes = jax.tree.leaves(arguments, is_leaf=is_dataclass)
+    program = compiled(function, device.platform, *map(type, filter(is_dataclass, nodes)))
     with jax.enable_x64(True), jax.default_device(device):
-        return jax.device_get(compiled(function, device.platform)(*arguments))
+        return jax.device_get(program(*arguments))
 
 
 def forecast_only(method: Method, model: NumericModel, batch: Case) -> Forecast:

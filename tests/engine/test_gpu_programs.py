@@ -11,10 +11,10 @@ from tdmjax.engine import kernels
 def test_every_kernel_lowers_for_cuda(example, monkeypatch, tmp_path):
     seen, compiled = {}, kernels.compiled
 
-    def recording(function, platform):
+    def recording(function, *key):
         def run(*arguments):
             seen[function, type(arguments[0]).__name__] = arguments
-            return compiled(function, platform)(*arguments)
+            return compiled(function, *key)(*arguments)
 
         return run
 
@@ -44,6 +44,6 @@ def flat(function, arguments):
 @pytest.mark.parametrize("method", ["population", "first-order"])
 def test_several_steps_a_turn_give_the_same_forecasts(example, monkeypatch, method):
     expected = tdmjax.study(example, "le2014", methods=method).forecasts["forecast"]
-    monkeypatch.setattr(kernels, "compiled", lambda f, _: jax.jit(kernels.for_platform(f, "gpu")))
+    monkeypatch.setattr(kernels, "compiled", lambda f, *_: jax.jit(kernels.for_platform(f, "gpu")))
     strided = tdmjax.study(example, "le2014", methods=method).forecasts["forecast"]
     np.testing.assert_allclose(strided, expected, rtol=1e-12)
