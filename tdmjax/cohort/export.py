@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tdmjax.cohort.cohort import Cohort
+from tdmjax.drafts import draft_of
 from tdmjax.errors import InputError
 
 # Where a spreadsheet could start a cell, then what would make it a formula (or, for #, a comment).
@@ -41,19 +42,14 @@ def without_formula_guard(texts: pa.Array) -> pa.Array:
 def write_cohort(cohort: Cohort, path: Path | str) -> None:
     """Write an event table, as Parquet or as NONMEM's CSV, that reads back to the same cohort."""
     path = Path(path)
-    # A CSV that was cut short would pass for a smaller cohort.
-    suffix, unfinished = path.suffix.lower(), path.with_name(f".{path.name}.tmp")
+    suffix = path.suffix.lower()
     if suffix not in (".parquet", ".csv"):
         raise InputError(f"{path} ends in neither .parquet nor .csv. Choose one of them.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with draft_of(path) as draft:  # a CSV that was cut short would pass for a smaller cohort
         if suffix == ".csv":
-            write_csv(event_table(cohort), unfinished, empty=".")
+            write_csv(event_table(cohort), draft, empty=".")
         else:
-            event_table(cohort).to_parquet(unfinished, index=False)
-        unfinished.replace(path)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error}") from None
+            event_table(cohort).to_parquet(draft, index=False)
 
 
 def event_table(cohort: Cohort) -> pd.DataFrame:

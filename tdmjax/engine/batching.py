@@ -80,8 +80,8 @@ def _graded_sizes(packer: Packer, sizing: Sizing) -> Index:
     cases = packer.cases
     steps = _graded(packer.steps_before(cases.end), max(sizing.steps, 128), sizing.step_growth)
     targets = _graded(cases.end - cases.cut, 2, 4)
-    levels = _graded(cases.cut - packer.oldest, 2, 4)
     if packer.oldest is cases.recent:
+        levels = _graded(cases.cut - packer.oldest, 2, 4)
         levels = targets = np.maximum(levels, targets * (cases.end > cases.cut))
     else:
         levels = _graded(cases.cut - packer.oldest, 8, 2 if len(cases) < _FEW_CASES else 4)

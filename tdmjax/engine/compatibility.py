@@ -58,7 +58,7 @@ def _lags_beyond_interval(cohort: Cohort, model: PopulationModel) -> np.ndarray:
     cases = whole_courses(cohort, CaseOptions())
     terms, records = evaluate_terms(cases, model), cases.records
     typical = {name: values[terms.run] for name, values in terms.typical.items()}
-    to_depot = records.cmt != 2 if model.structure.oral else None
+    to_depot = records.to_depot(model.structure.oral)
     lag = by_compartment(typical, "ALAG", to_depot, 0.0, np)
     return (records.ss > 0) & (records.ii > 0) & (lag > records.ii)
 

@@ -41,7 +41,7 @@ class Histories:
 def build_histories(cases: Cases, model: PopulationModel) -> Histories:
     records, events = cases.records, cases.events
     terms = evaluate_terms(cases, model)
-    to_depot = records.cmt != 2 if model.structure.oral else None
+    to_depot = records.to_depot(model.structure.oral)
     timeline = build_timeline(records, events, _reach(records, model, terms, to_depot))
     record = covariate_records(timeline, events, cases.options.covariate_timing)
     period, step_period = _periods(cases) if model.occasion_omega.any() else (None, None)

@@ -180,13 +180,13 @@ class Packer:
         before = latest(events.is_dose | boundary)[dose - 1]
         repeats = events.is_dose[before] & ~boundary[dose]
         interval = np.where(repeats, events.clock[dose] - events.clock[before], np.inf)
-        oral = self.histories.model.structure.oral
+        to_depot = records.to_depot(self.histories.model.structure.oral)
         return [
             records.clock[levels.record] - events.clock[dose],
             records.amt[source],
             infusion_hours(records)[source],
             np.where(records.ss[source] > 0, records.ii[source], interval),
-            oral & (records.cmt[source] != 2),
+            np.zeros(len(source), bool) if to_depot is None else to_depot[source],
         ]
 
 

@@ -24,6 +24,10 @@ class Records(NamedTuple):
     ss: np.ndarray
     cmt: np.ndarray
 
+    def to_depot(self, oral: bool) -> np.ndarray | None:
+        """Whether each dose enters the depot, as all but CMT 2 do; None if there is no depot."""
+        return self.cmt != 2 if oral else None
+
 
 class Events(NamedTuple):
     """Records and implied doses together.

@@ -1,15 +1,14 @@
 """An event table written piece by piece, so that no more than one piece is in memory."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pandas as pd
 import pyarrow as pa
 from pyarrow import csv, parquet
 
+from tdmjax.drafts import draft_of
 from tdmjax.errors import InputError
 
 
@@ -17,25 +16,14 @@ def write_table(chunks: Iterator[pd.DataFrame], out: Path, overwrite: bool) -> N
     """Write Parquet or CSV, by the suffix of `out`, which appears only once it is complete."""
     if out.suffix.lower() not in _WRITERS:
         raise InputError(f"{out}: the format is not known. End the name in .parquet or .csv.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} exists. Give another name, or --overwrite to replace it.")
     tables = (pa.Table.from_pandas(chunk, preserve_index=False) for chunk in chunks)
-    with _draft_of(out, overwrite) as draft:
+    with draft_of(out) as draft:
         first = next(tables)
         with _WRITERS[out.suffix.lower()](draft, first.schema) as writer:
             for table in chain([first], tables):
                 writer.write_table(table)
-
-
-@contextmanager
-def _draft_of(out: Path, overwrite: bool) -> Iterator[Path]:
-    try:
-        if out.exists() and not overwrite:
-            raise InputError(f"{out} exists. Give another name, or --overwrite to replace it.")
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=out.parent, prefix=".tdmjax-") as folder:
-            yield Path(folder, out.name)
-            Path(folder, out.name).replace(out)
-    except OSError as error:
-        raise InputError(f"{out} cannot be written: {error}. Give another place.") from None
 
 
 def _csv_writer(path: Path, schema: pa.Schema) -> csv.CSVWriter:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from tdmjax.drafts import draft_of
 from tdmjax.errors import InputError
 
 MANIFEST = "manifest.json"
@@ -150,11 +151,8 @@ def require_new_file(path: Path | None, overwrite: bool, source: Any) -> None:
 
 
 def write_file(path: Path, content: bytes) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}. Choose another.") from None
+    with draft_of(path) as draft:
+        draft.write_bytes(content)
 
 
 def from_home(path: Path) -> Path:

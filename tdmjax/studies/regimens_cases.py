@@ -69,7 +69,7 @@ def waits(histories: Histories, intervals: np.ndarray) -> np.ndarray:
 def _typical_reach(histories: Histories) -> np.ndarray:
     """For each record, the hours that its dose takes to go in. F stretches one of a given rate."""
     records, terms = histories.cases.records, histories.terms
-    to_depot = records.cmt != 2 if histories.model.structure.oral else None
+    to_depot = records.to_depot(histories.model.structure.oral)
     typical = {name: values[terms.run] for name, values in terms.typical.items()}
     share = np.where(records.rate > 0, by_compartment(typical, "F", to_depot, 1.0, np), 1.0)
     return by_compartment(typical, "ALAG", to_depot, 0.0, np) + infusion_hours(records) * share

@@ -84,7 +84,7 @@ def _bytes(shard: Cohort) -> int:
 
 
 def _smallest_keys(parts: list[Cohort]) -> list[Cohort]:
-    """Earlier parts are thinned only when they have doubled, so that each row is copied little."""
+    """A part is thinned only once half of it can go, so that each row is copied little."""
     keys = [part.courses["patient_key"].to_numpy() for part in parts]
     distinct = np.unique(np.concatenate(keys))
     if len(distinct) <= SAMPLE_PATIENTS:
