@@ -15,8 +15,14 @@ import pandas as pd
 from statsmodels.regression.mixed_linear_model import MixedLM
 
 from tdmjax.evaluation.evaluate import Evaluation, evaluate, tally
-from tdmjax.evaluation.mixed_model import ClusteredSums, MixedFit, fit_random_intercept
+from tdmjax.evaluation.mixed_model import (
+    ClusteredSums,
+    MixedFit,
+    fit_random_intercept,
+    products_within,
+)
 from tdmjax.evaluation.strata import make_plan
+from tdmjax.evaluation.tally import unit_count, unit_positions, units_of
 from tdmjax.settings.groups import EvaluationOptions
 from tdmjax.variants import Label, Variant, VariantResult
 
@@ -48,7 +54,7 @@ def long_table(rows: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def own_fit(table: np.ndarray, patient: np.ndarray) -> MixedFit:
-    sums = ClusteredSums.of_rows(table, patient)
+    sums = sums_of_rows(table, patient)
     return fit_random_intercept(sums, range(PREDICTORS + 1), PREDICTORS + 1)
 
 
@@ -67,6 +73,16 @@ def report_speed(largest: int) -> None:
         seconds = timed(own_fit, *long_table(rows))[1]
         print(f"{rows:>12,} rows {seconds:7.3f} s {1e9 * seconds / rows:5.0f} ns a row")
         rows *= 10
+
+
+def sums_of_rows(rows: np.ndarray, patient: np.ndarray) -> ClusteredSums:
+    """From a table in the long form, with the patient of each row numbered from 0."""
+    patients = np.flatnonzero(np.bincount(patient))
+    units = units_of(patients.astype(np.uint64))
+    unit = unit_positions(np.arange(patients[-1] + 1, dtype=np.uint64), units)
+    products = products_within(rows.T, unit[patient], unit_count(units))
+    sums = np.array([np.bincount(patient, column)[patients] for column in rows.T])
+    return ClusteredSums(products, sums, unit[patients])
 
 
 def simulated_study(patients: int, seed: int, bootstrap: int) -> Evaluation:
@@ -94,12 +110,14 @@ def intervals(study: Evaluation) -> pd.DataFrame:
     rows = {
         name: table.loc[1, [name + end for end in ends]].tolist()
         for table, names in (
-            (study.metrics, ["rbias", "rrmse", "mape", "mdpe", "mdape", "f30"]),
-            (study.comparisons, ["rbias_diff", "rrmse_diff"]),
+            (study.tables["metrics"], ["rbias", "rrmse", "mape", "mdpe", "mdape", "f30"]),
+            (study.tables["comparisons"], ["rbias_diff", "rrmse_diff"]),
         )
         for name in names
     }
-    alone = study.regression.query("response == 'relative_error' and analysis == 'unadjusted'")
+    alone = study.tables["regression"].query(
+        "response == 'relative_error' and analysis == 'unadjusted'"
+    )
     for term in ("lead_time", "WT", "flattened 0.1"):
         row = alone[alone["term"] == term].iloc[0]
         rows[f"{term}, robust"] = [row.estimate, row.low, row.high]

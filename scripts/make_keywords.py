@@ -5,7 +5,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from tdmjax.settings import commands
+from tdmjax.settings import commands, groups
 
 PATH = Path(commands.__file__).with_name("keywords.py")
 # Each command, with the options that its function names itself.
@@ -21,6 +21,7 @@ COMMANDS = {
     "Demo": {"out"},
     "Simulate": {"patients"},
 }
+GROUPS = ("Shard", "Kalman", "Evaluation")
 HEAD = '''"""Each command's keywords for a type checker, written by scripts/make_keywords.py."""
 
 import os
@@ -57,23 +58,36 @@ def accepted(annotation: Any) -> list[str]:
     ]
 
 
-def source() -> str:
-    """Each class extends the largest earlier one that it can."""
-    written: dict[str, dict[str, str]] = {"TypedDict": {}}
-    classes = []
+def keyword_types() -> dict[str, dict[str, str]]:
+    """Those that several commands share, and then each command's."""
+
+    def of(fields: dict[str, Any], own: Any = ()) -> dict[str, str]:
+        kinds = {name: [*accepted(field.annotation), "None"] for name, field in fields.items()}
+        return {name: " | ".join(dict.fromkeys(x)) for name, x in kinds.items() if name not in own}
+
+    types = {}
     for command, own in COMMANDS.items():
         options = getattr(commands, f"{command}Settings").options()
-        types = {
-            name: " | ".join(dict.fromkeys([*accepted(option.field.annotation), "None"]))
-            for name, option in options.items()
-            if name not in own
-        }
-        fitting = (name for name, fields in written.items() if fields.items() <= types.items())
-        base = max(fitting, key=lambda name: len(written[name]))
-        lines = [f"    {name}: {kind}" for name, kind in types.items() if name not in written[base]]
-        heading = f"class {command}Keywords({base}, total=False):"
+        types[command] = of({name: option.field for name, option in options.items()}, own)
+    shared = {"Cohort": {x: kind for x, kind in types["Check"].items() if x in types["Regimen"]}}
+    shared |= {x: of(getattr(groups, f"{x}Options").model_fields) for x in GROUPS}
+    return {f"{name}Keywords": fields for name, fields in (shared | types).items()}
+
+
+def source() -> str:
+    """Each class extends the earlier ones that it can, the largest first."""
+    written: dict[str, dict[str, str]] = {}
+    classes = []
+    for name, types in keyword_types().items():
+        bases, left = [], dict(types)
+        for base, fields in sorted(written.items(), key=lambda one: -len(one[1])):
+            if fields.items() <= left.items():
+                bases.append(base)
+                left = {key: kind for key, kind in left.items() if key not in fields}
+        heading = f"class {name}({', '.join(bases or ['TypedDict'])}, total=False):"
+        lines = [f"    {key}: {kind}" for key, kind in left.items()]
         classes.append("\n".join([heading, *(lines or ["    pass"])]))
-        written[f"{command}Keywords"] = types
+        written[name] = types
     return "\n\n".join([HEAD, *(f"{text}\n" for text in classes)]).replace("Any | None", "Any")
 
 

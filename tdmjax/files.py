@@ -11,7 +11,7 @@ from tdmjax.errors import InputError
 
 
 @contextmanager
-def draft_of(path: Path) -> Iterator[Path]:
+def temporary_for(path: Path) -> Iterator[Path]:
     """A place to write, which becomes `path` if nothing fails and is removed otherwise."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -23,10 +23,10 @@ def draft_of(path: Path) -> Iterator[Path]:
         raise InputError(f"{path} cannot be written: {reason}. Give another place.") from None
 
 
-def replace_durably(draft: Path, path: Path) -> None:
-    """Rename `draft` once it is on the disk. A rename may otherwise get there before the data."""
-    sync_file(draft)
-    draft.replace(path)
+def replace_durably(temporary: Path, path: Path) -> None:
+    """Rename a file once it is on the disk. A rename may otherwise get there before the data."""
+    sync_file(temporary)
+    temporary.replace(path)
     sync_folder(path.parent)
 
 
@@ -47,15 +47,15 @@ def sync_folder(path: Path) -> None:
 
 def write_atomically(path: Path, content: Any) -> None:
     """For a folder that we own, where an OSError is the caller's to explain."""
-    draft = path.with_name(f".{path.name}.tmp")
-    draft.write_bytes(content)
-    replace_durably(draft, path)
+    temporary = path.with_name(f".{path.name}.tmp")
+    temporary.write_bytes(content)
+    replace_durably(temporary, path)
 
 
 def write_file(path: Path, content: bytes) -> None:
     """Write a file that the user has named."""
-    with draft_of(path) as draft:
-        draft.write_bytes(content)
+    with temporary_for(path) as temporary:
+        temporary.write_bytes(content)
 
 
 def from_home(path: Path) -> Path:

@@ -16,10 +16,10 @@ _NOTEBOOK_SECONDS, _LOG_SECONDS = (2.0, 1.0), (10.0, 20.0)
 
 
 @contextmanager
-def showing(progress: Progress | None) -> Iterator[Progress]:
-    """The user's own callback or, by default, a display that suits where the output goes."""
-    if progress is not None:
-        yield progress
+def showing(progress: Progress | bool | None) -> Iterator[Progress]:
+    """The user's own callback, none for False, or a display that suits where the output goes."""
+    if progress is not None and progress is not True:
+        yield progress if callable(progress) else lambda *_: None
         return
     console = Console(stderr=True)
     if console.is_jupyter:

@@ -15,19 +15,8 @@ import tdmjax
 from tdmjax.cli import summaries
 from tdmjax.cli.options import with_options
 from tdmjax.errors import InputError
+from tdmjax.settings import commands
 from tdmjax.settings.base import read_study_file
-from tdmjax.settings.commands import (
-    CheckSettings,
-    DemoSettings,
-    FitSettings,
-    PlotSettings,
-    RegimenSettings,
-    ScoreSettings,
-    SimulateSettings,
-    StudySettings,
-    SweepSettings,
-    TrainSettings,
-)
 
 app = typer.Typer(
     help="Forecasting studies for therapeutic drug monitoring. A research tool, not dosing advice.",
@@ -75,49 +64,49 @@ def _run(command: str, source: Path, settings: dict[str, Any]) -> Any:
 
 
 @app.command()
-@with_options(DemoSettings)
+@with_options(commands.DemoSettings)
 def demo(**settings: Any) -> None:
     """Simulate a cohort like the paper's, and run the whole study on it."""
     summaries.study(tdmjax.demo(**settings))
 
 
 @app.command()
-@with_options(StudySettings)
+@with_options(commands.StudySettings)
 def study(cohort: CohortPath, more: MoreModels = None, **settings: Any) -> None:
     """Forecast each next occasion by every method; score, compare and report."""
     summaries.study(_run("study", cohort, _merged(settings, more)))
 
 
 @app.command()
-@with_options(SweepSettings)
+@with_options(commands.SweepSettings)
 def sweep(cohort: CohortPath, more: MoreModels = None, **settings: Any) -> None:
     """Metrics over many flattening coefficients, and the best of them."""
     summaries.sweep(_run("sweep", cohort, _merged(settings, more)))
 
 
 @app.command()
-@with_options(FitSettings)
+@with_options(commands.FitSettings)
 def fit(cohort: CohortPath, **settings: Any) -> None:
     """MAP estimates from all of each patient's levels."""
     summaries.fit(_run("fit", cohort, _merged(settings, None)))
 
 
 @app.command()
-@with_options(RegimenSettings)
+@with_options(commands.RegimenSettings)
 def regimens(cohort: CohortPath, **settings: Any) -> None:
     """Peak, trough and AUC24 under candidate regimens. A research tool, not dosing advice."""
     summaries.regimens(_run("regimens", cohort, _merged(settings, None)))
 
 
 @app.command()
-@with_options(TrainSettings)
+@with_options(commands.TrainSettings)
 def train(cohort: CohortPath, more: MoreModels = None, **settings: Any) -> None:
     """Train the learned methods on one cohort, to apply them to another with --trained."""
     summaries.train(_run("train", cohort, _merged(settings, more)))
 
 
 @app.command()
-@with_options(ScoreSettings)
+@with_options(commands.ScoreSettings)
 def score(
     forecasts: Annotated[Path, typer.Argument(help="A forecast table, as Parquet or CSV.")],
     **settings: Any,
@@ -127,7 +116,7 @@ def score(
 
 
 @app.command()
-@with_options(PlotSettings)
+@with_options(commands.PlotSettings)
 def plot(cohort: CohortPath, **settings: Any) -> None:
     """Draw one patient: doses, levels, each method's forecast, and clearance."""
     if not settings["out"]:
@@ -137,7 +126,7 @@ def plot(cohort: CohortPath, **settings: Any) -> None:
 
 
 @app.command()
-@with_options(CheckSettings)
+@with_options(commands.CheckSettings)
 def check(cohort: CohortPath, more: MoreModels = None, **settings: Any) -> None:
     """Every problem in the data, and what a study would use."""
     result = tdmjax.check(cohort, **_merged(settings, more))
@@ -146,12 +135,12 @@ def check(cohort: CohortPath, more: MoreModels = None, **settings: Any) -> None:
 
 
 @app.command()
-@with_options(SimulateSettings)
+@with_options(commands.SimulateSettings)
 def simulate(**settings: Any) -> None:
     """Simulate a cohort, with its true values."""
     if not settings["out"]:
         raise InputError("out: required. Name the file, as in --out cohort.parquet.")
-    checked = SimulateSettings.of(**settings)
+    checked = commands.SimulateSettings.of(**settings)
     tdmjax.simulate(**settings)
     print(f"Wrote {checked.patients:,} simulated patients to {checked.out}.")
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from tdmjax.errors import InputError
-from tdmjax.files import draft_of
+from tdmjax.files import temporary_for
 from tdmjax.runs import run_starts, spread
 from tdmjax.tables.writing import write_csv
 from tdmjax.vocabulary import EXTRAVASCULAR, INTRAVENOUS
@@ -22,11 +22,9 @@ class Cohort:
 
     Attributes
     ----------
-    courses
-        One row per course: `id` and `patient` (text), and `patient_key` (uint64), a hash of
+    courses : one row per course: `id` and `patient` (text), and `patient_key` (uint64), a hash of
         `patient` that is the same on every machine.
-    events
-        One row per record, grouped by course in the order of `courses`. No record is both a
+    events : one row per record, grouped by course in the order of `courses`. No record is both a
         dose and a level. Every column is always present and backed by NumPy.
 
         ======== ======= ==============================================================
@@ -48,14 +46,11 @@ class Cohort:
         cens     int8    1 below the limit, -1 above it, otherwise 0
         occ      float64 the given occasion, a whole number; NaN where none was given
         ======== ======= ==============================================================
-    covariates
-        One row per record of `events`; upper-case names; NaN where nothing was recorded, for
-        nothing is carried within a course. Numeric columns are float64, the standard ones in
+    covariates : one row per record of `events`; upper-case names; NaN where nothing was recorded,
+        for nothing is carried within a course. Numeric columns are float64, the standard ones in
         their default units. Text columns are categorical and serve only to stratify.
-    units
-        Of a cohort that `check` gives: the stated unit of each covariate that is not standard.
-    left_out
-        How many patients that check left out.
+    units : of a cohort that `check` gives: the stated unit of each covariate that is not standard.
+    left_out : how many patients that check left out.
     """
 
     courses: pd.DataFrame
@@ -82,19 +77,15 @@ def cohort_shards(cohort: Cohort, rows_per_shard: int) -> Iterator[Cohort]:
     """Shards of about `rows_per_shard` records."""
     starts = np.flatnonzero(run_starts(cohort.events["course"].to_numpy()))
     firsts = shard_starts(starts, rows_per_shard)
-    if len(firsts) == 1:
-        yield cohort
-        return
-    bounds = np.append(starts, len(cohort.events))
-    for first, end in pairwise([*firsts, len(starts)] if len(starts) else []):
-        yield _part(cohort, slice(first, end), slice(bounds[first], bounds[end]))
+    for first, end in pairwise([*firsts, len(starts)]):
+        yield cohort if len(firsts) == 1 else courses_at(cohort, np.arange(first, end))
 
 
 def courses_at(cohort: Cohort, chosen: np.ndarray) -> Cohort:
     """The courses at these positions, in this order."""
-    bounds = np.searchsorted(cohort.events["course"], np.arange(len(cohort.courses) + 1))
-    course, position = spread(np.diff(bounds)[chosen])
-    rows = bounds[chosen][course] + position
+    first, end = np.searchsorted(cohort.events["course"], np.array([chosen, chosen + 1], np.int32))
+    course, position = spread(end - first)
+    rows = first[course] + position
     return Cohort(
         cohort.courses.take(chosen).reset_index(drop=True),
         cohort.events.take(rows).reset_index(drop=True).assign(course=course.astype(np.int32)),
@@ -105,16 +96,6 @@ def courses_at(cohort: Cohort, chosen: np.ndarray) -> Cohort:
 def select_courses(cohort: Cohort, keep: np.ndarray) -> Cohort:
     """The courses where `keep` is true."""
     return cohort if keep.all() else courses_at(cohort, np.flatnonzero(keep))
-
-
-def _part(cohort: Cohort, courses: slice, records: slice) -> Cohort:
-    events = cohort.events.iloc[records].reset_index(drop=True)
-    events["course"] = np.cumsum(run_starts(events["course"].to_numpy()), dtype=np.int32) - 1
-    return Cohort(
-        cohort.courses.iloc[courses].reset_index(drop=True),
-        events,
-        cohort.covariates.iloc[records].reset_index(drop=True),
-    )
 
 
 def join_shards(shards: list[Cohort]) -> Cohort:
@@ -142,11 +123,13 @@ def write_cohort(cohort: Cohort, path: Path | str) -> None:
     if suffix not in (".parquet", ".csv"):
         raise InputError(f"{path} ends in neither .parquet nor .csv. Choose one of them.")
     table = event_table(cohort)
-    with draft_of(path) as draft:  # a CSV that was cut short would pass for a smaller cohort
+    with temporary_for(
+        path
+    ) as temporary:  # a CSV that was cut short would pass for a smaller cohort
         if suffix == ".csv":
-            write_csv(table, draft, empty=".")
+            write_csv(table, temporary, empty=".")
         else:
-            table.to_parquet(draft, index=False)
+            table.to_parquet(temporary, index=False)
 
 
 def _routes(events: pd.DataFrame) -> pd.Series:

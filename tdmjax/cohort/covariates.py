@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tdmjax.runs import carried_forward, latest, run_starts
-from tdmjax.tables.account import Account, Findings, Rows
+from tdmjax.tables.account import Account, Rows
 from tdmjax.tables.cells import Labels, is_among, is_number, is_text, written_numbers
 from tdmjax.tables.sheet import Sheet, in_one_unit, refuse_unit_clash, unit_column
 from tdmjax.units import STANDARD_COVARIATES
@@ -71,7 +71,7 @@ def flag_left_empty(rows: Rows, which: np.ndarray, name: str) -> None:
 
 def _trial(sheet: Sheet) -> Sheet:
     """A view of the sheet whose errors are kept apart from the cohort's."""
-    trial, findings = copy(sheet), Findings(0, row_words=sheet.account.findings.row_words)
+    trial, findings = copy(sheet), sheet.account.findings.scratch()
     trial.account = replace(sheet.account, findings=findings)
     trial.rows = replace(sheet.rows, findings=findings)
     return trial

@@ -19,24 +19,17 @@ from tdmjax.cohort.pmetrics import in_pmetrics_order, pmetrics_codes
 from tdmjax.cohort.records import Draft, hours_since_first, patients_of, settle_records
 from tdmjax.cohort.side_table import SideTable
 from tdmjax.runs import run_starts
-from tdmjax.tables.account import Account, Findings
+from tdmjax.tables import headings
+from tdmjax.tables.account import Account
 from tdmjax.tables.cells import as_labels, is_number
-from tdmjax.tables.headings import (
-    HOSPITAL,
-    PERSON_IDS,
-    ROUTES,
-    UNIT_COLUMNS,
-    UNIT_ENDINGS,
-    plain_name,
-)
 from tdmjax.tables.layout import Layout
-from tdmjax.tables.sheet import Sheet, read_sheet
+from tdmjax.tables.sheet import Sheet, trial_sheets
 from tdmjax.tables.source import PLACE
 from tdmjax.tables.times import read_times
 from tdmjax.units import MILLIGRAMS, MILLIGRAMS_PER_LITRE, STANDARD_COVARIATES, unit_factor
 
 # What a column holds on the rows that it does not describe: an analyte on doses, a route on levels.
-_UNDESCRIBED = {"DVID": ["", "0"], "ADM": [""]} | {name: [""] for name in ROUTES}
+_UNDESCRIBED = {"DVID": ["", "0"], "ADM": [""]} | {name: [""] for name in headings.ROUTES}
 # Units that no factor turns into mg or mg/L. Other text may name a ward.
 _OTHER_UNITS = {
     "AMT": r"g ?/ ?(kg|m\^?2)|^(ml|.?mol|iu|units?|tab(let)?s?)(/kg)?$",
@@ -71,26 +64,25 @@ def leave_out_others(sheet: Sheet) -> None:
 
 def count_whole_table(layout: Layout, schema: pa.Schema, account: Account) -> dict[str, Counter]:
     """A pass of its own, so that what a column means does not depend on where the shards end."""
-    scratch, mapping = account.afresh(), layout.mapping
-    scratch.findings.row_words = account.findings.row_words
+    scratch = replace(account.afresh(), findings=account.findings.scratch())
     # A column that is stored as numbers, with no unit to settle, means the same in every shard.
     settled = [
         name
         for name in layout.covariates
         if name not in STANDARD_COVARIATES and is_number(schema.field(name).type)
     ]
-    has_units = any(name.endswith(tuple(UNIT_ENDINGS)) for name in layout.names)
+    has_units = any(name.endswith(tuple(headings.UNIT_ENDINGS)) for name in layout.names)
     covariates = [name for name in layout.covariates if has_units or name not in settled]
-    if "DVID" in layout.names or mapping.keep or mapping.routes:
-        batches = layout.batches()
-    elif covariates:
-        units = [name for name in UNIT_COLUMNS.values() if name in layout.names]
-        batches = layout.batches(["ID", *covariates, *units])
-    else:
+    needs_all = "DVID" in layout.names or layout.mapping.keep or layout.mapping.routes
+    names = [
+        "ID",
+        *covariates,
+        *(name for name in headings.UNIT_COLUMNS.values() if name in layout.names),
+    ]
+    if not (needs_all or covariates):
         return {}
-    for batch in batches:
-        scratch.findings.refused.clear()
-        leave_out_others(sheet := read_sheet(layout, batch, scratch))
+    for sheet in trial_sheets(layout, None if needs_all else names, scratch):
+        leave_out_others(sheet)
         if len(sheet):
             read_covariates(sheet, covariates)
             if "DVID" in sheet:
@@ -102,7 +94,7 @@ def read_events(sheet: Sheet, joins: list[SideTable]) -> Draft:
     """Timestamps become hours since the first record of their course."""
     layout = sheet.layout
     draft, is_elapsed = _records(sheet)
-    is_person = plain_name(layout.heading("ID")) in PERSON_IDS
+    is_person = headings.plain_name(layout.heading("ID")) in headings.PERSON_IDS
     draft = in_effect_order(draft, may_restart=is_elapsed, may_reuse_ids=not is_person)
     for table in joins:
         draft = with_side_table(draft, table)
@@ -186,12 +178,8 @@ def _cuts(layout: Layout, rows_per_shard: int, account: Account) -> np.ndarray:
 
     It takes a pass over the IDs, for a shard once yielded cannot be taken back.
     """
-    scratch = Account(Findings(0, row_words=account.findings.row_words))
     ids, places, positions, rows, last = [], [], [], 0, None
-    for batch in layout.batches(["ID"]):
-        scratch.findings.refused.clear()
-        if not len(sheet := read_sheet(layout, batch, scratch)):
-            continue
+    for sheet in filter(len, trial_sheets(layout, ["ID"], Account(account.findings.scratch()))):
         starts = np.flatnonzero(run_starts(sheet.ids.codes))
         if len(starts) > len(sheet.ids.texts):
             return np.array([])
@@ -207,7 +195,7 @@ def _cuts(layout: Layout, rows_per_shard: int, account: Account) -> np.ndarray:
 
 def refuse_contradictions(sheet: Sheet, fields: Fields) -> None:
     """Refuse the rows where an action, end, unit or drug contradicts what would be simulated."""
-    is_dose, aliases = fields["AMT"] > 0, HOSPITAL["doses"].aliases
+    is_dose, aliases = fields["AMT"] > 0, headings.HOSPITAL["doses"].aliases
     for name in sheet.layout.covariates:
         if pa.types.is_nested(sheet.table[name].type):
             continue
@@ -254,7 +242,7 @@ def _refuse_second_drug(sheet: Sheet, name: str, rows: np.ndarray, otherwise: st
 def _refuse_other_unit(
     sheet: Sheet, name: str, measured: str, rows: np.ndarray, factors: dict[str, float]
 ) -> None:
-    units, own = sheet.labels(name), UNIT_COLUMNS[measured]
+    units, own = sheet.labels(name), headings.UNIT_COLUMNS[measured]
     read_as = unit_factor(factors, sheet.layout.unit(measured) or next(iter(factors)))
     stated = [unit_factor(factors, unit) for unit in units.texts.to_pylist()]
     differs = units.spread([factor not in (None, read_as) for factor in stated])

@@ -145,19 +145,10 @@ def _censored(sheet: Sheet, fields: Fields, signs: np.ndarray | None) -> Fields:
     signs = nothing if signs is None else signs
     flags = np.nan_to_num(sheet.numbers("CENS", _CENSORING)) if "CENS" in sheet else nothing
     blq = sheet.numbers("BLQ", YES_OR_NO) if "BLQ" in sheet else nothing
-    sheet.rows.refuse(
-        (blq > 0) & (blq != 1) | (blq < 0),
-        "BLQ",
-        "{} is neither 0 nor 1",
-        "Write 1 below the limit.",
-        blq,
-    )
-    sheet.rows.refuse(
-        flags * signs < 0,
-        "CENS",
-        "it contradicts the sign in DV",
-        "1 is below the limit and -1 above.",
-    )
+    wrong = (blq > 0) & (blq != 1) | (blq < 0)
+    sheet.rows.refuse(wrong, "BLQ", "{} is neither 0 nor 1", "Write 1 below the limit.", blq)
+    remedy = "1 is below the limit and -1 above."
+    sheet.rows.refuse(flags * signs < 0, "CENS", "it contradicts the sign in DV", remedy)
     cens = np.where(signs != 0, signs, np.where(blq == 1, 1, flags))
     dv = fields["DV"]
     # Under BLQ, DV may be 0, half the limit or the limit, so it is never taken for the limit.

@@ -10,16 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
+from tdmjax.cohort import event_table
 from tdmjax.cohort.cohort import Cohort, cohort_shards, join_shards, patient_keys, select_courses
 from tdmjax.cohort.courses import check_courses, refuse_if_mostly_unlisted
 from tdmjax.cohort.covariates import derive_ages
-from tdmjax.cohort.event_table import (
-    count_whole_table,
-    keeping_other_records,
-    leave_out_others,
-    read_events,
-    table_shards,
-)
 from tdmjax.cohort.hospital import read_hospital
 from tdmjax.cohort.hospital_tables import Tables, find_tables, open_tables
 from tdmjax.cohort.occasions import failures, parse_criteria
@@ -81,10 +75,8 @@ def read_shards(
     ):
         raise findings.error(source_name(source))
     if not used:
-        left_out = account.summary()["left_out"]
-        reasons = ", ".join(
-            f"{step} ({x['courses']:,})" for step, x in left_out.items() if x["courses"]
-        )
+        left_out = account.summary()["left_out"].items()
+        reasons = ", ".join(f"{step} ({x['courses']:,})" for step, x in left_out if x["courses"])
         raise InputError(
             f"No course of {source_name(source)} is left: {reasons}. Widen the criteria."
         )
@@ -103,9 +95,8 @@ def valid_parts(
     while part := ahead.popleft() if ahead else next(parts, None):
         cohort, rows = part
         patients = cohort.courses["patient"]
-        invalid = _among(patients, _invalid_in(cohort, account.findings)) | _among(
-            patients, elsewhere
-        )
+        invalid = _among(patients, _invalid_in(cohort, account.findings))
+        invalid |= _among(patients, elsewhere)
         account.set_aside.update(patients[invalid])
         steps = {INVALID: invalid} | failures(cohort, criteria, options.occasion_hours)
         keep = account.screen(cohort.courses["patient_key"].to_numpy(), rows, steps)
@@ -156,16 +147,18 @@ def _drafts(
     if tables or isinstance(given, dict):
         yield read_hospital(open_tables(tables, name, mapping, account), joins, mapping, account)
         return
-    layout = keeping_other_records(open_layout(given, name, EVENTS, mapping, mapping, account))
+    layout = event_table.keeping_other_records(
+        open_layout(given, name, EVENTS, mapping, mapping, account)
+    )
     is_empty = True
-    for table in table_shards(layout, rows_per_shard, account):
+    for table in event_table.table_shards(layout, rows_per_shard, account):
         if account.totals is None and len(table) >= rows_per_shard:
-            account.totals = count_whole_table(layout, table.schema, account)
+            account.totals = event_table.count_whole_table(layout, table.schema, account)
         account.findings.refused.clear()
-        leave_out_others(sheet := read_sheet(layout, table, account))
+        event_table.leave_out_others(sheet := read_sheet(layout, table, account))
         if len(sheet):
             is_empty = False
-            yield read_events(sheet, joins)
+            yield event_table.read_events(sheet, joins)
     if is_empty:
         reasons = "".join(f"; {rows:,} left out: {x}" for x, rows in account.rows_left_out.items())
         raise InputError(f"{name} has no rows of data{reasons}. Check the file and any filters.")

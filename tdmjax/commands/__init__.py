@@ -12,7 +12,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 
 _PROGRESS = (
     "Called with a stage's name, the shards done in it, and how many there are. By default, long "
-    "work shows its progress in the terminal, the notebook or standard error."
+    "work shows its progress in the terminal, the notebook or standard error. False hides it."
 )
 
 

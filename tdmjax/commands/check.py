@@ -7,17 +7,9 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
+from tdmjax.cohort import read
 from tdmjax.cohort.cohort import Cohort, as_source, join_shards, write_cohort
 from tdmjax.cohort.occasions import course_counts
-from tdmjax.cohort.read import (
-    NO_DOSE,
-    ROWS_PER_SHARD,
-    CohortArgument,
-    CohortSource,
-    lacks_doses,
-    source_name,
-    valid_parts,
-)
 from tdmjax.commands import with_keywords
 from tdmjax.engine.cases import Cases, forecast_cases, whole_courses
 from tdmjax.engine.compatibility import require_covariates, require_usable, unsupported_records
@@ -82,7 +74,7 @@ class Check:
 
 
 def check_cohort(
-    source: CohortSource, options: ReadOptions | None = None, purpose: Account | None = None
+    source: read.CohortSource, options: ReadOptions | None = None, purpose: Account | None = None
 ) -> Check:
     """Only a source that cannot be read as a table with the required columns raises.
 
@@ -94,8 +86,8 @@ def check_cohort(
         # Only this slower way finds an invalid patient's courses in other shards.
         parts, account = _read(source, options, account, skip_invalid=True)
     findings = account.findings
-    if any(len(x.courses) for x in parts) and all(map(lacks_doses, parts)):
-        findings.refuse_column(source_name(source), *NO_DOSE)
+    if any(len(x.courses) for x in parts) and all(map(read.lacks_doses, parts)):
+        findings.refuse_column(read.source_name(source), *read.NO_DOSE)
     counts = pd.concat([course_counts(part, options.occasion_hours) for part in parts])
     usable = {name: int(counts[name].sum()) for name in ("doses", "levels", "occasions")}
     usable["cases"] = int((counts["occasions"] - 1).clip(lower=0).sum())
@@ -108,16 +100,16 @@ def check_cohort(
 
 
 def _read(
-    source: CohortSource, options: ReadOptions, purpose: Account, *, skip_invalid: bool
+    source: read.CohortSource, options: ReadOptions, purpose: Account, *, skip_invalid: bool
 ) -> tuple[list[Cohort], Account]:
     account = purpose.afresh(LISTED_PER_KIND)
     options = options.model_copy(update={"skip_invalid": skip_invalid})
-    return list(valid_parts(source, options, account, ROWS_PER_SHARD)), account
+    return list(read.valid_parts(source, options, account, read.ROWS_PER_SHARD)), account
 
 
 @with_keywords(CheckSettings)
 def check(
-    cohort: CohortArgument, model: ModelsArgument = None, **options: Unpack[CheckKeywords]
+    cohort: read.CohortArgument, model: ModelsArgument = None, **options: Unpack[CheckKeywords]
 ) -> Check:
     """Every problem in the data, the counts for a flow diagram, and what a study would use.
 
@@ -132,7 +124,7 @@ def check(
     models = load_models(settings.model)
     found = check_cohort(source, settings.reading, account_for(models, settings, *study))
     if len(found.cohort.courses):
-        found = _against_models(found, models, settings.cases, source_name(source))
+        found = _against_models(found, models, settings.cases, read.source_name(source))
     if settings.out and found.passed:
         write_cohort(found.cohort, settings.out)
     return found

@@ -23,7 +23,7 @@ def fit(
     cohort: CohortArgument,
     model: ModelArgument | None = None,
     *,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
     **options: Unpack[FitKeywords],
 ) -> Result:
     """MAP estimates from all of each course's levels: the tables `parameters` and `predictions`."""

@@ -27,7 +27,7 @@ def plot_patient(
     model: ModelArgument | None = None,
     id: Any = None,
     *,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
     **options: Unpack[PlotKeywords],
 ) -> Figure:
     """One course: its doses and levels, each method's forecast from the cut-off, and clearance.
@@ -38,10 +38,8 @@ def plot_patient(
     source, settings = settings_for(PlotSettings, cohort, {"model": model, "id": id, **options})
     with running("plot", source, settings, progress) as run:
         own = _cases_of(run, settings.id.strip())
-        case, sample = (
-            _chosen_case(own, settings),
-            forecast_cases(run.survey.sample, settings.cases),
-        )
+        case = _chosen_case(own, settings)
+        sample = forecast_cases(run.survey.sample, settings.cases)
         entry = prepare_methods(run, run.models[0], sample)
         run.progress("Drawing", 0, None)
         course = course_curves(own, case, entry.model, entry.methods, settings.scheme, run.device)

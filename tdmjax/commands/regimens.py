@@ -16,9 +16,9 @@ from tdmjax.regimen.job import RegimensJob
 from tdmjax.regimen.summary import last_weights
 from tdmjax.registry import KALMAN
 from tdmjax.runner.jobs import ModelMethods
-from tdmjax.runner.manifest import nested
+from tdmjax.runner.manifest import Conclusions, nested
 from tdmjax.runner.result import Result
-from tdmjax.runner.run import Run, running, training_record, with_trained
+from tdmjax.runner.run import Run, prepare_methods, running, training_record
 from tdmjax.runner.survey import load_models
 from tdmjax.settings.commands import RegimenSettings, settings_for
 from tdmjax.settings.groups import MOST_CANDIDATES, RESEARCH_ONLY, RegimenOptions
@@ -40,7 +40,7 @@ def regimens(
     cohort: CohortArgument,
     model: ModelArgument | None = None,
     *,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
     **options: Unpack[RegimenKeywords],
 ) -> Result:
     """Peak, trough and AUC24 under candidate regimens. A research tool, not dosing advice.
@@ -54,15 +54,11 @@ def regimens(
     source, asked = settings_for(RegimenSettings, cohort, {"model": model, **options})
     (chosen,) = load_models(asked.model)
     settings = _completed(asked, chosen)
-    candidates, notices = (
-        settings.candidates,
-        _notices(asked.candidates, settings.candidates, chosen),
-    )
+    candidates = settings.candidates
+    notices = _notices(asked.candidates, candidates, chosen)
     with running("regimens", source, settings, progress) as run:
-        if (
-            not (last_weights(run.sample(open_courses)) > 0).any()
-            and candidates.dose_unit == "mg/kg"
-        ):
+        has_weight = (last_weights(run.sample(open_courses)) > 0).any()
+        if candidates.dose_unit == "mg/kg" and not has_weight:
             raise InputError(
                 f"{run.survey.name} has no WT, which doses in mg/kg need. "
                 "Add it, or give --doses in mg."
@@ -70,11 +66,8 @@ def regimens(
         states, entries = _state_model(run, chosen)
         finished = run.compute(RegimensJob(chosen, states, candidates, settings.cases))
         notices += [notice for entry in entries for notice in entry.notices]
-        conclusions = training_record(entries) | {
-            "notices": notices,
-            "counts": nested(finished.counts),
-        }
-        return run.conclude(finished.parts, conclusions)
+        found: Conclusions = {"notices": notices, "counts": nested(finished.counts)}
+        return run.conclude(finished.parts, training_record(entries) | found)
 
 
 def _state_model(
@@ -84,7 +77,7 @@ def _state_model(
         many = len(model.etas) > 2 or model.occasion_omega.any()
         return PosteriorStates(model.support, _NODES * (4 if many else 1)), []
     sample = forecast_cases(run.survey.sample, run.settings.cases)
-    entry = with_trained(run, model, sample, [], [KalmanLearner(run.settings.kalman)])
+    entry = prepare_methods(run, model, sample, only=KalmanLearner(run.settings.kalman))
     return KalmanStates(cast(Kalman, entry.methods[0]), _NODES), [entry]
 
 

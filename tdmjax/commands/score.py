@@ -2,19 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
 import pandas as pd
 
 from tdmjax.commands import reporter, with_keywords
-from tdmjax.diagnostics.samples import (
-    SAMPLED_PATIENTS,
-    highest_key,
-    in_order_of_value,
-    sample_forecasts,
-)
+from tdmjax.diagnostics import samples
 from tdmjax.errors import InputError
 from tdmjax.evaluation.evaluate import Evaluation, evaluate, tally
 from tdmjax.evaluation.forecast_table import ForecastSource, read_forecasts, results_from_table
@@ -34,7 +28,10 @@ from tdmjax.variants import VariantResult
 
 @with_keywords(ScoreSettings)
 def score(
-    forecasts: ForecastSource, *, progress: Progress | None = None, **options: Unpack[ScoreKeywords]
+    forecasts: ForecastSource,
+    *,
+    progress: Progress | bool | None = None,
+    **options: Unpack[ScoreKeywords],
 ) -> Result:
     """The metrics, comparisons and regression of a study, for any table of forecasts.
 
@@ -70,9 +67,9 @@ def _table_in(source: Any) -> Any:
 def _sample(source: ForecastSource, mapping: Any) -> tuple[pd.DataFrame, int]:
     """Some forecasts to draw, and their patients, from the first shard so that no more is read."""
     rows = next(read_forecasts(source, Account(), mapping=mapping))
-    key = highest_key(rows["patient_key"], SAMPLED_PATIENTS)
+    key = samples.highest_key(rows["patient_key"], samples.SAMPLED_PATIENTS)
     targets, results = next(results_from_table(rows[rows["patient_key"] <= key], Account()))
-    sample = in_order_of_value(sample_forecasts(targets, results, key))
+    sample = samples.in_order_of_value(samples.sample_forecasts(targets, results, key))
     return sample, targets["patient_key"].nunique()
 
 
@@ -97,7 +94,7 @@ def score_forecasts(
     sample = [sampled_rows(targets) for targets, _ in parts(Account())] if options.by else []
     plan, account = make_plan(options, pd.concat(sample) if sample else None), Account()
     evaluation = evaluate(sum((tally(*part, plan) for part in parts(account)), Tally()), plan)
-    return replace(evaluation, notices=_notices(account) + evaluation.notices), account
+    return evaluation._replace(notices=_notices(account) + evaluation.notices), account
 
 
 def _notices(account: Account) -> list[str]:

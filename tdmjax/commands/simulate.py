@@ -19,7 +19,10 @@ MOST_RETURNED = 50_000
 
 @with_keywords(SimulateSettings)
 def simulate(
-    patients: int = 110, *, progress: Progress | None = None, **options: Unpack[SimulateKeywords]
+    patients: int = 110,
+    *,
+    progress: Progress | bool | None = None,
+    **options: Unpack[SimulateKeywords],
 ) -> pd.DataFrame:
     """Simulate a cohort under therapeutic drug monitoring; by default, one like the paper's.
 

@@ -10,10 +10,9 @@ from tdmjax.commands.simulate import simulate
 from tdmjax.diagnostics.samples import SAMPLED_PATIENTS, SAMPLES, descriptive_tables, highest_key
 from tdmjax.engine.cases import forecast_cases
 from tdmjax.errors import InputError
-from tdmjax.evaluation.evaluate import SweepEvaluation, evaluate, evaluate_sweep
+from tdmjax.evaluation.evaluate import Evaluation, evaluate, evaluate_sweep
 from tdmjax.evaluation.strata import Plan, make_plan
 from tdmjax.evaluation.tally import Tally
-from tdmjax.methods.build import methods_on_all_levels
 from tdmjax.methods.first_order import FirstOrder
 from tdmjax.model.load import ModelsArgument
 from tdmjax.progress import Progress, showing
@@ -32,7 +31,7 @@ def study(
     cohort: CohortArgument,
     model: ModelsArgument = None,
     *,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
     **options: Unpack[StudyKeywords],
 ) -> Result:
     """Forecast each next occasion by every method, then score and compare the forecasts.
@@ -59,7 +58,7 @@ def sweep(
     cohort: CohortArgument,
     model: ModelsArgument = None,
     *,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
     **options: Unpack[SweepKeywords],
 ) -> Result:
     """rBias and rRMSE over a grid of `flat_coefs`, and the best of them, keeping no forecast.
@@ -76,7 +75,7 @@ def sweep(
 def demo(
     out: str | os.PathLike[str] | None = None,
     *,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
     **options: Unpack[DemoKeywords],
 ) -> Result:
     """Simulate a cohort like the paper's and run the whole study on it.
@@ -96,7 +95,7 @@ def demo(
 def _tables(
     run: Run[StudySettings],
     kind: type[StudyJob],
-    evaluator: Callable[[Tally, Plan], SweepEvaluation],
+    evaluator: Callable[[Tally, Plan], Evaluation],
 ) -> tuple[dict[str, StoredTable], Conclusions]:
     settings, notices = run.settings, _notices(run.settings)
     sample = run.sample(forecast_cases)
@@ -119,7 +118,7 @@ def _tables(
             *evaluation.notices,
         ],
         "counts": nested(finished.counts) | {"patients_scored": scored},
-        "on_all_levels": methods_on_all_levels(settings),
+        "on_all_levels": settings.on_all_levels(),
     }
     tables: dict[str, StoredTable] = {**evaluation.tables}
     tables |= {name: parts for name, parts in finished.parts.items() if name not in SAMPLES}

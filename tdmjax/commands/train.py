@@ -24,7 +24,7 @@ def train(
     cohort: CohortArgument,
     model: ModelsArgument = None,
     *,
-    progress: Progress | None = None,
+    progress: Progress | bool | None = None,
     **options: Unpack[TrainKeywords],
 ) -> Trained:
     """Train the learned methods on a whole cohort, and save them to `out` for use on another.

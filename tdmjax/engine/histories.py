@@ -9,8 +9,7 @@ from tdmjax.engine.covariates import Terms, evaluate_terms, iov_occasions
 from tdmjax.errors import InputError
 from tdmjax.model.population import DOSE_PARAMETER_CAP, DOSE_PARAMETERS, PopulationModel
 from tdmjax.pk.events import Events, Records, hours_to_enter, infusion_hours
-from tdmjax.pk.kinetics import kinetics_of
-from tdmjax.pk.linear.timeline import FOREVER, MOST_STEPS, Timeline, TooManySteps
+from tdmjax.pk.kinetics import FOREVER, MOST_STEPS, Timeline, TooManySteps, kinetics_of
 from tdmjax.runs import Index, earliest, latest, run_starts
 
 

@@ -14,7 +14,7 @@ from tdmjax.engine.packing import Block, Packer, blocks
 from tdmjax.engine.run import on_device
 from tdmjax.methods.base import Forecast, Method, Needs, forecast_batch
 from tdmjax.pk.case import Case, Samples
-from tdmjax.pk.linear.timeline import FOREVER
+from tdmjax.pk.kinetics import FOREVER
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.vocabulary import SCHEMES, Status
 

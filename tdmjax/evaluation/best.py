@@ -17,7 +17,7 @@ from tdmjax.registry import CONVENTIONAL, REFERENCES
 from tdmjax.variants import Variant
 
 SETTING_FOLDS = 10
-"""Divides the number of dealt units, so that a patient's fold is the same, dealt or not."""
+"""Divides the number of hashed units, so that a patient's fold is the same, hashed or not."""
 
 LEAST_COVERAGE = 0.99
 """A setting that fails on the hard cases looks good, so it must forecast nearly as many as any."""

@@ -39,10 +39,8 @@ def may_see_all_levels(method: str) -> bool:
 
 def tally_pair(targets: Targets, own: Summed, reference: Summed) -> None:
     """Keep the sums of both over the targets that they share."""
-    both, names = (
-        own.errors.scored & reference.errors.scored,
-        (own.variant, reference.variant.method),
-    )
+    both = own.errors.scored & reference.errors.scored
+    names = own.variant, reference.variant.method
     own_sums, reference_sums = _within(targets, own, both), _within(targets, reference, both)
     seen = own.seen if own_sums is own.sums else targets.seen(both)
     targets.keep(("paired", *names), np.concatenate([own_sums, reference_sums[1:]]), seen)

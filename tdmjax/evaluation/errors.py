@@ -31,10 +31,8 @@ class Errors(NamedTuple):
 
     Attributes
     ----------
-    difference
-        f - y, in mg/L.
-    relative
-        100 (f - y) / ((f + y) / 2), the paper's relative error.
+    difference : f - y, in mg/L.
+    relative : 100 (f - y) / ((f + y) / 2), the paper's relative error.
     """
 
     scored: Bool[np.ndarray, " target"]

@@ -1,21 +1,14 @@
 """From a shard's forecasts to its tally, and from the sum of the tallies to the tables."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from tdmjax.evaluation import comparisons
 from tdmjax.evaluation.best import best_table
 from tdmjax.evaluation.bootstrap import FEWEST_PATIENTS, Resamples
-from tdmjax.evaluation.comparisons import (
-    Summed,
-    comparison_table,
-    may_see_all_levels,
-    scheme_table,
-    tally_pair,
-    tally_scheme,
-)
 from tdmjax.evaluation.errors import (
     Errors,
     Targets,
@@ -36,14 +29,14 @@ from tdmjax.evaluation.metrics import (
 from tdmjax.evaluation.ranking import CommonTargets, ranking_notices, ranking_table
 from tdmjax.evaluation.regression import RegressionSums, regression_table
 from tdmjax.evaluation.strata import LEAD_TIME_BANDS, Plan, Strata, lead_time_table, strata_table
-from tdmjax.evaluation.tally import DEALT_UNITS, MOST_SINGLE_PATIENTS, Key, Tally, variant_table
+from tdmjax.evaluation.tally import HASHED_UNITS, MOST_SINGLE_PATIENTS, Key, Tally, variant_table
 from tdmjax.registry import CONVENTIONAL, REFERENCES
-from tdmjax.variants import VARIANT, Variant, VariantResult, in_order, pairing_order
+from tdmjax.variants import VARIANT, VariantResult, in_order, pairing_order
 from tdmjax.vocabulary import ABSENT
 
-_References = dict[tuple[str, str, str], Summed]
+_References = dict[tuple[str, str, str], comparisons.Summed]
 """The MAP forecasts, by model, scheme and method."""
-_SWEEP_BATCH = 128
+_VARIANT_BATCH = 128
 
 
 def tally(table: pd.DataFrame, results: Sequence[VariantResult], plan: Plan) -> Tally:
@@ -51,8 +44,7 @@ def tally(table: pd.DataFrame, results: Sequence[VariantResult], plan: Plan) -> 
 
     Parameters
     ----------
-    table
-        One row for each target: `patient_key` (uint64), `occasion`, `lead_time` (h), `observed`
+    table : one row for each target: `patient_key` (uint64), `occasion`, `lead_time` (h), `observed`
         (mg/L), `cens`, and covariates in upper case as known at the cut-off.
     """
     # A patient without a row in the forecast table is in no resample.
@@ -82,7 +74,7 @@ def tally(table: pd.DataFrame, results: Sequence[VariantResult], plan: Plan) -> 
         if variant.levels == "all":
             whole = own
         elif whole and whole.variant == variant._replace(levels="all"):
-            tally_scheme(targets, own, whole)
+            comparisons.tally_scheme(targets, own, whole)
     return targets.tally
 
 
@@ -110,17 +102,19 @@ def _in_pairing_order(results: Iterable[VariantResult]) -> list[VariantResult]:
 
 def _tally_paper_metrics(
     targets: Targets, result: VariantResult, scored: np.ndarray, references: _References
-) -> Summed:
+) -> comparisons.Summed:
     variant, errors = result.variant, targets.errors(scored, result.forecast)
     tally_unscored(targets, variant, result.target_status, scored)
     sums = targets.by_unit.sum_each(errors.paper_terms)
-    own = Summed(variant, errors, result.n_levels.take(result.case), sums, targets.seen(scored))
+    own = comparisons.Summed(
+        variant, errors, result.n_levels.take(result.case), sums, targets.seen(scored)
+    )
     targets.keep(("metrics", variant), own.sums, own.seen)
     if variant.method in REFERENCES:
         references.setdefault((variant.model, variant.levels, variant.method), own)
-    for method in REFERENCES if may_see_all_levels(variant.method) else [CONVENTIONAL]:
+    for method in REFERENCES if comparisons.may_see_all_levels(variant.method) else [CONVENTIONAL]:
         if reference := references.get((variant.model, variant.levels, method)):
-            tally_pair(targets, own, reference)
+            comparisons.tally_pair(targets, own, reference)
     return own
 
 
@@ -146,87 +140,63 @@ def _keep_errors(targets: Targets, key: Key, errors: Errors, inside: np.ndarray)
         targets.per_patient["owners", *key] = targets.by_patient.group[at].astype(np.int32)
 
 
-@dataclass(frozen=True)
-class SweepEvaluation:
-    """The tables of a sweep. docs/evaluation.md defines every column."""
+class Evaluation(NamedTuple):
+    """docs/evaluation.md defines every table and column."""
 
-    metrics: pd.DataFrame
-    comparisons: pd.DataFrame
-    best: pd.DataFrame
-    failures: pd.DataFrame
+    tables: dict[str, pd.DataFrame]
     notices: list[str]
-
-    @property
-    def tables(self) -> dict[str, pd.DataFrame]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name != "notices"}
-
-
-@dataclass(frozen=True)
-class Evaluation(SweepEvaluation):
-    """The tables of a study."""
-
-    ranking: pd.DataFrame
-    strata: pd.DataFrame
-    lead_time: pd.DataFrame
-    regression: pd.DataFrame
-    schemes: pd.DataFrame
 
 
 def evaluate(tally: Tally, plan: Plan) -> Evaluation:
     """Every table of a study, from the sum of what `tally` gave for its shards."""
-    resamples, variants = Resamples(tally.unit_count, plan.options), _variants(tally)
-    keys = [("metrics", variant) for variant in variants]
-    columns = _count_columns(tally, variants) | metric_columns(tally, keys, resamples)
-    metrics, best = variant_table(variants, columns), best_table(tally, variants, resamples)
-    ranking, failures = ranking_table(tally, resamples), failure_table(tally, variants)
-    regression, regression_notices = regression_table(tally)
-    notices = ranking_notices(ranking, metrics, failures) + _notices(tally, metrics)
-    notices += _median_notices(tally, plan) + regression_notices
-    return Evaluation(
-        metrics=metrics,
-        comparisons=_mark_best(comparison_table(tally, variants, resamples), best),
-        best=best,
-        failures=failures,
-        notices=notices,
-        ranking=ranking,
-        strata=strata_table(tally, plan, resamples),
-        lead_time=lead_time_table(tally, resamples),
-        regression=regression,
-        schemes=scheme_table(tally, resamples),
-    )
+    resamples = Resamples(tally.unit_count, plan.options)
+    tables, notices = _curves(tally, resamples, metric_columns)
+    ranking, (regression, of_regression) = ranking_table(tally, resamples), regression_table(tally)
+    if tally.units is None and plan.options.medians == "auto":
+        notices += [
+            f"Above {MOST_SINGLE_PATIENTS:,} patients, MDPE and MDAPE need --medians always."
+        ]
+    notices = ranking_notices(ranking, tables["metrics"], tables["failures"]) + notices
+    tables |= {
+        "ranking": ranking,
+        "strata": strata_table(tally, plan, resamples),
+        "lead_time": lead_time_table(tally, resamples),
+        "regression": regression,
+        "schemes": comparisons.scheme_table(tally, resamples),
+    }
+    return Evaluation(tables, notices + of_regression)
 
 
-def evaluate_sweep(tally: Tally, plan: Plan) -> SweepEvaluation:
+def evaluate_sweep(tally: Tally, plan: Plan) -> Evaluation:
     """The curves of a sweep and the best setting of each, from what `tally_sweep` gave."""
-    resamples, variants = Resamples(tally.unit_count, plan.options), _variants(tally)
-    starts = range(0, max(len(variants), 1), _SWEEP_BATCH)
-    batches = [variants[start : start + _SWEEP_BATCH] for start in starts]
-    metrics, comparisons = (
-        pd.concat([table(tally, batch, resamples) for batch in batches], ignore_index=True)
-        for table in (_paper_metrics, comparison_table)
-    )
-    best, failures = best_table(tally, variants, resamples), failure_table(tally, variants)
-    notices = _notices(tally, metrics)
-    return SweepEvaluation(metrics, _mark_best(comparisons, best), best, failures, notices)
+    return _curves(tally, Resamples(tally.unit_count, plan.options), _paper_metrics)
 
 
-def _variants(tally: Tally) -> list[Variant]:
-    return in_order(key[1] for key in tally.of_kind("metrics"))
+def _curves(tally: Tally, resamples: Resamples, scores: Callable[..., dict]) -> Evaluation:
+    """The tables that a study and a sweep share. Variants go in batches, which bounds memory."""
+    variants, scored, paired = in_order(key[1] for key in tally.of_kind("metrics")), [], []
+    for start in range(0, max(len(variants), 1), _VARIANT_BATCH):
+        batch = variants[start : start + _VARIANT_BATCH]
+        keys = [("metrics", variant) for variant in batch]
+        counts = size_columns(tally, keys) | unscored_columns(tally, batch)
+        scored.append(variant_table(batch, counts | scores(tally, keys, resamples)))
+        paired.append(comparisons.comparison_table(tally, batch, resamples))
+    metrics, best = pd.concat(scored, ignore_index=True), best_table(tally, variants, resamples)
+    tables = {
+        "metrics": metrics,
+        "comparisons": _mark_best(pd.concat(paired, ignore_index=True), best),
+    }
+    tables |= {"best": best, "failures": failure_table(tally, variants)}
+    return Evaluation(tables, _notices(tally, metrics))
 
 
-def _count_columns(tally: Tally, variants: list[Variant]) -> dict[str, np.ndarray]:
-    keys = [("metrics", variant) for variant in variants]
-    return size_columns(tally, keys) | unscored_columns(tally, variants)
+def _paper_metrics(tally: Tally, keys: Sequence[Key], resamples: Resamples) -> dict:
+    return paper_columns(sums_of(tally, keys, PAPER_TERMS), resamples)
 
 
-def _paper_metrics(tally: Tally, variants: list[Variant], resamples: Resamples) -> pd.DataFrame:
-    sums = sums_of(tally, [("metrics", variant) for variant in variants], PAPER_TERMS)
-    return variant_table(variants, _count_columns(tally, variants) | paper_columns(sums, resamples))
-
-
-def _mark_best(comparisons: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:
-    found = comparisons[VARIANT].merge(best[VARIANT], how="left", indicator=True)["_merge"]
-    return comparisons.assign(best_fixed=(found == "both").to_numpy())
+def _mark_best(paired: pd.DataFrame, best: pd.DataFrame) -> pd.DataFrame:
+    found = paired[VARIANT].merge(best[VARIANT], how="left", indicator=True)["_merge"]
+    return paired.assign(best_fixed=(found == "both").to_numpy())
 
 
 def _notices(tally: Tally, metrics: pd.DataFrame) -> list[str]:
@@ -237,13 +207,7 @@ def _notices(tally: Tally, metrics: pd.DataFrame) -> list[str]:
         notices.append(f"Levels whose lead time is unknown, and so in no band of it: {untimed:,}.")
     if tally.units is None:
         notices.append(
-            f"The {len(tally.patients):,} patients are dealt by a hash into {DEALT_UNITS:,} "
+            f"The {len(tally.patients):,} patients are hashed into {HASHED_UNITS:,} "
             "groups, which are resampled whole."
         )
     return notices
-
-
-def _median_notices(tally: Tally, plan: Plan) -> list[str]:
-    if tally.units is not None or plan.options.medians != "auto":
-        return []
-    return [f"Above {MOST_SINGLE_PATIENTS:,} patients, MDPE and MDAPE need --medians always."]

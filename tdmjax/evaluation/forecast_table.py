@@ -63,10 +63,8 @@ def read_forecasts(
 
     Parameters
     ----------
-    account
-        Filled in with the rows that were left out or are in warning.
-    covariates
-        Upper-case columns to read, besides those of the regression.
+    account : filled in with the rows that were left out or are in warning.
+    covariates : upper-case columns to read, besides those of the regression.
     """
     layout = _open(source, account, covariates, mapping)
     wanted = [name for name in layout.names if name in _with_companions(covariates)]

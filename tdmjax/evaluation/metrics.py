@@ -117,11 +117,8 @@ SCALES = {name: metric.scale for name, metric in METRICS.items()}
 
 def other_terms(targets: Targets, errors: Errors, result: VariantResult) -> list[np.ndarray]:
     """The terms that follow `Errors.paper_terms`."""
-    percentage, has_percentage = (
-        percentage_errors(targets, errors),
-        errors.scored & targets.positive,
-    )
-    cells = _Cells(targets, errors, result.per_target, percentage, has_percentage)
+    percentage = percentage_errors(targets, errors), errors.scored & targets.positive
+    cells = _Cells(targets, errors, result.per_target, *percentage)
     terms = _TERMS | _SPREAD_TERMS if "lower" in result.per_target else _TERMS
     return [term(cells) for term in terms.values()]
 

@@ -20,8 +20,6 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.optimize import brentq
 
-from tdmjax.evaluation.tally import unit_count, unit_positions, units_of
-
 _RATIOS = np.concatenate([[0.0], np.logspace(-6, 6, 25)])
 _FLAT = 1e-7
 _COLLINEAR = 1e-10
@@ -36,25 +34,13 @@ class ClusteredSums:
 
     Attributes
     ----------
-    products
-        The cross-products of the columns within each unit. Units hold whole patients.
-    sums
-        The sums of the columns for each patient, who has at least one row.
+    products : the cross-products of the columns within each unit. Units hold whole patients.
+    sums : the sums of the columns for each patient, who has at least one row.
     """
 
     products: Float[np.ndarray, "unit column column"]
     sums: Float[np.ndarray, "column patient"]
     unit: Int[np.ndarray, " patient"]
-
-    @classmethod
-    def of_rows(cls, rows: Float[np.ndarray, "row column"], patient: np.ndarray) -> "ClusteredSums":
-        """From a table in the long form, with the patient of each row numbered from 0."""
-        patients = np.flatnonzero(np.bincount(patient))
-        units = units_of(patients.astype(np.uint64))
-        unit = unit_positions(np.arange(patients[-1] + 1, dtype=np.uint64), units)
-        products = _products_within(rows.T, unit[patient], unit_count(units))
-        sums = np.array([np.bincount(patient, column)[patients] for column in rows.T])
-        return cls(products, sums, unit[patients])
 
     @cached_property
     def total(self) -> Float[np.ndarray, "column column"]:
@@ -64,7 +50,7 @@ class ClusteredSums:
     def by_size(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each distinct n, how many patients have it, and the sum of their s s'."""
         sizes, size, counts = np.unique(self.sums[0], return_inverse=True, return_counts=True)
-        return sizes, counts, _products_within(self.sums, size, len(sizes))
+        return sizes, counts, products_within(self.sums, size, len(sizes))
 
     def independent(self, columns: Sequence[int]) -> list[int]:
         """Those of `columns` that are not linear combinations of the ones before them."""
@@ -158,10 +144,10 @@ def _weighted_products(data: ClusteredSums, columns: list[int], ratio: float) ->
     """[X y]' V^-1 [X y] within each unit."""
     shrunk = data.sums[columns]
     shrunk *= np.sqrt(ratio / (1 + ratio * data.sums[0]))
-    return _select(data.products, columns) - _products_within(shrunk, data.unit, len(data.products))
+    return _select(data.products, columns) - products_within(shrunk, data.unit, len(data.products))
 
 
-def _products_within(columns: np.ndarray, group: np.ndarray, groups: int) -> np.ndarray:
+def products_within(columns: np.ndarray, group: np.ndarray, groups: int) -> np.ndarray:
     """The cross-products of the columns within each group.
 
     Groups of equal size are multiplied together, so that the loop is over few distinct sizes.
@@ -187,8 +173,7 @@ def cluster_robust(
 
     Parameters
     ----------
-    products
-        [X y]' V^-1 [X y] within each unit.
+    products : [X y]' V^-1 [X y] within each unit.
     """
     information = products[:, :-1, :-1]
     whiten = np.linalg.inv(np.linalg.cholesky(information.sum(axis=0)))

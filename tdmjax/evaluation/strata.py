@@ -81,10 +81,8 @@ def make_plan(options: EvaluationOptions, sample: pd.DataFrame | None = None) ->
 
     Parameters
     ----------
-    sample
-        A table of targets, needed only with `options.by`. Only the
-        `STRATA_PATIENTS` patients with the smallest keys are read, so any sample that holds
-        them gives the same plan.
+    sample : a table of targets, needed only with `options.by`. Only the `STRATA_PATIENTS` patients
+        with the smallest keys are read, so any sample that holds them gives the same plan.
     """
     if not options.by:
         return Plan(options)

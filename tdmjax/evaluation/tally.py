@@ -17,9 +17,9 @@ from scipy.sparse import csc_array
 from tdmjax.variants import SETTINGS, VARIANT, Variant
 
 MOST_SINGLE_PATIENTS = 5000
-"""Up to this many patients each is a unit. More are dealt into `DEALT_UNITS` by their keys."""
+"""Up to this many patients each is a unit. More are hashed into `HASHED_UNITS` by their keys."""
 
-DEALT_UNITS = 1000
+HASHED_UNITS = 1000
 """Enough to fix a standard error within about 2%, which is as well as 1,000 resamples do."""
 Key = tuple[Any, ...]
 """Names an entry of a tally: its kind, such as "metrics", and then what it is about."""
@@ -49,20 +49,20 @@ class Grouping:
 
 
 def units_of(patients: UInt64[np.ndarray, " patient"]) -> UInt64[np.ndarray, " unit"] | None:
-    """The distinct keys in order, or None where they are so many that they are dealt."""
+    """The distinct keys in order, or None where they are so many that they are hashed."""
     distinct = np.unique(patients, return_counts=True)[0]
     return distinct if len(distinct) <= MOST_SINGLE_PATIENTS else None
 
 
 def unit_count(units: np.ndarray | None) -> int:
     """How many units there are. A tally of no one has a single empty unit."""
-    return DEALT_UNITS if units is None else max(len(units), 1)
+    return HASHED_UNITS if units is None else max(len(units), 1)
 
 
 def unit_positions(keys: UInt64[np.ndarray, " item"], units: np.ndarray | None) -> np.ndarray:
     """Where each patient key falls among the units that `units_of` chose."""
     if units is None:
-        return (keys % np.uint64(DEALT_UNITS)).astype(np.intp)
+        return (keys % np.uint64(HASHED_UNITS)).astype(np.intp)
     return np.searchsorted(units, keys)
 
 
@@ -79,15 +79,11 @@ class Tally:
 
     Attributes
     ----------
-    units
-        The sorted patient keys, or None once patients are dealt into a fixed number of units.
-    sums
-        Sums within each unit. An absent entry is zero.
-    blocks
-        One for each shard; a patient may be in several. Entries of kind "seen" are packed bits,
-        and those of kinds "errors" and "owners" list single forecasts for the medians.
-    keeps_errors
-        Whether single forecasts are kept even once patients are dealt.
+    units : the sorted patient keys, or None once patients are hashed into a fixed number of units.
+    sums : sums within each unit. An absent entry is zero.
+    blocks : one for each shard; a patient may be in several. Entries of kind "seen" are packed
+        bits, and those of kinds "errors" and "owners" list single forecasts for the medians.
+    keeps_errors : whether single forecasts are kept even once patients are hashed.
     """
 
     units: UInt64[np.ndarray, " unit"] | None = field(default_factory=lambda: np.empty(0, "u8"))
@@ -101,9 +97,7 @@ class Tally:
         if self.units is not None and other.units is not None:
             units = units_of(np.concatenate([self.units, other.units]))
         first, second = self._within(units), other._within(units)
-        shared = {
-            key: first.sums[key] + second.sums[key] for key in first.sums.keys() & second.sums
-        }
+        shared = {key: x + second.sums[key] for key, x in first.sums.items() if key in second.sums}
         return Tally(
             units,
             first.sums | second.sums | shared,
@@ -143,9 +137,7 @@ class Tally:
     def pieces(self, key: Key) -> list[tuple[Int[np.ndarray, " patient"], np.ndarray]]:
         """Each block's entry for `key`, after the positions of its patients in `patients`."""
         placed = zip(self._positions, self.blocks, strict=True)
-        return [
-            (positions, block.arrays[key]) for positions, block in placed if key in block.arrays
-        ]
+        return [(at, block.arrays[key]) for at, block in placed if key in block.arrays]
 
     def count_patients(self, *keys: Key) -> int:
         """How many patients contribute to the sums of any of `keys`."""

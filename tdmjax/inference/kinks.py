@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tdmjax.model.population import DOSE_PARAMETER_CAP
 from tdmjax.pk.case import Case, Steps
 from tdmjax.pk.events import by_compartment
-from tdmjax.pk.linear.solution import TIE_HOURS
+from tdmjax.pk.kinetics import TIE_HOURS
 from tdmjax.pk.numeric_model import NumericModel, has_likelihood
 from tdmjax.pk.simulate import individual_parameters, typical_eta, walk
 from tdmjax.pk.small_algebra import dot, solve

@@ -14,18 +14,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 from scipy.special import ndtr
 
+from tdmjax.inference import posterior
 from tdmjax.inference.objective import LOWEST_CONCENTRATION
-from tdmjax.inference.posterior import (
-    BLOCK,
-    MOST_NODES,
-    Location,
-    lattice_block,
-    locate,
-    log_likelihood,
-    pilot_size,
-    posterior_nodes,
-    prior_location,
-)
 from tdmjax.inference.quantiles import Atoms, binned_quantiles, weighted_quantiles
 from tdmjax.inference.regroup import while_due
 from tdmjax.model.population import Support
@@ -118,7 +108,7 @@ class _Sums(NamedTuple):
 class _Refinement(NamedTuple):
     """Each target is refined for as long as it needs, so later ones cannot affect it."""
 
-    location: Location
+    location: posterior.Location
     sums: _Sums
     blocks: Int[Array, "target ..."]
     error: Float[Array, "target ..."]
@@ -129,7 +119,7 @@ def discrete_predictive(
     model: NumericModel, case: Case, support: Support, scores: np.ndarray
 ) -> Predictive:
     """Exact, with an atom for each point of the support, and quantiles at these normal scores."""
-    eta, weight = posterior_nodes(model, case, support)
+    eta, weight = posterior.posterior_nodes(model, case, support)
     level = predict_targets(model, case, eta).swapaxes(0, 1)
     atoms = Atoms(weight[:, None], level, jnp.zeros_like(level))
     quantiles = weighted_quantiles(level, atoms.weight, ndtr(scores))
@@ -138,20 +128,20 @@ def discrete_predictive(
 
 def continuous_predictive(model: NumericModel, case: Case, scores: np.ndarray) -> Predictive:
     """By integration, for a model and a case from `with_full_likelihood`."""
-    start = prior_location(model, case)
-    location = while_due(_unsettled, partial(locate, model), case, start)
+    start = posterior.prior_location(model, case)
+    location = while_due(_unsettled, partial(posterior.locate, model), case, start)
     refinement = _unrefined(model, case, location)
     done = while_due(_least_refined, partial(_double, model), case, refinement)
     atoms, totals = done.sums.histogram.atoms(), done.sums.whole[:, 0]
-    quantiles = binned_quantiles(atoms, scores, BLOCK * done.blocks)
+    quantiles = binned_quantiles(atoms, scores, posterior.BLOCK * done.blocks)
     return Predictive(atoms, quantiles, model.eta(totals[2:] / totals[0]), done.error)
 
 
-def _unsettled(location: Location) -> Bool[Array, "..."]:
+def _unsettled(location: posterior.Location) -> Bool[Array, "..."]:
     return location.rounds_left > 0
 
 
-def _unrefined(model: NumericModel, case: Case, location: Location) -> _Refinement:
+def _unrefined(model: NumericModel, case: Case, location: posterior.Location) -> _Refinement:
     running = case.targets.present & case.levels.used.any(axis=0)
     moments = jnp.zeros((2 + len(model.cholesky), *running.shape))
     sums = _Sums(moments, moments, moments, Histogram.empty(running.shape))
@@ -161,7 +151,7 @@ def _unrefined(model: NumericModel, case: Case, location: Location) -> _Refineme
 
 def _least_refined(refinement: _Refinement) -> Bool[Array, "..."]:
     """Cases that go through the lattice together must have reached the same place in it."""
-    blocks = jnp.where(refinement.running, refinement.blocks, MOST_NODES)
+    blocks = jnp.where(refinement.running, refinement.blocks, posterior.MOST_NODES)
     return (refinement.running & (blocks == blocks.min())).any(axis=0)
 
 
@@ -176,40 +166,44 @@ def _double(model: NumericModel, case: Case, old: _Refinement) -> _Refinement:
         return _add(sums, block, z, *fusion_barrier((weight, jnp.where(sound, level, 1.0))))
 
     start = old.blocks.max()
-    end = jnp.maximum(2 * start, _fewest_nodes(model) // BLOCK)
+    end = jnp.maximum(2 * start, _fewest_nodes(model) // posterior.BLOCK)
     sums = lax.fori_loop(start, end, add_block, old.sums)
     earlier = jnp.where(end > 2, _change(sums.quarter, sums.half), 0.0)
     error = jnp.maximum(_change(sums.half, sums.whole), earlier / 4)
-    blocks, error = (
-        jnp.where(old.running, end, old.blocks),
-        jnp.where(old.running, error, old.error),
+    blocks = jnp.where(old.running, end, old.blocks)
+    error = jnp.where(old.running, error, old.error)
+    too_few = _may_have_peaks(location) & (end * posterior.BLOCK < _FEWEST_FOR_PEAKS)
+    running = (
+        old.running
+        & ((error > TOLERANCE) | too_few)
+        & (end * posterior.BLOCK < posterior.MOST_NODES)
     )
-    too_few = _may_have_peaks(location) & (end * BLOCK < _FEWEST_FOR_PEAKS)
-    running = old.running & ((error > TOLERANCE) | too_few) & (end * BLOCK < MOST_NODES)
     return _Refinement(location, sums, blocks, error, running)
 
 
 def _fewest_nodes(model: NumericModel) -> int:
     """With more than two axes, smaller lattices can agree with each other and yet be wrong."""
-    return pilot_size(model) * (1 if pilot_size(model) == 2 * BLOCK else 4)
+    return posterior.pilot_size(model) * (
+        1 if posterior.pilot_size(model) == 2 * posterior.BLOCK else 4
+    )
 
 
-def _may_have_peaks(location: Location) -> Bool[Array, "..."]:
+def _may_have_peaks(location: posterior.Location) -> Bool[Array, "..."]:
     """Whether the frame could not be drawn in all the way, or ended wider than the prior."""
     variances = (location.frame.root**2).sum(axis=1)
     return (location.power < 1) | (variances > 1.5).any(axis=0)
 
 
 def _simulate(
-    model: NumericModel, case: Case, location: Location, block: Array
+    model: NumericModel, case: Case, location: posterior.Location, block: Array
 ) -> tuple[Float[Array, "eta node ..."], Float[Array, "node ..."], Float[Array, "node target ..."]]:
     """One walk through the history gives both the nodes' weights and their forecasts."""
-    z, prior = lattice_block(location.frame, block)
+    z, prior = posterior.lattice_block(location.frame, block)
     samples = jax.tree.map(lambda *both: jnp.concatenate(both), case.levels.samples, case.targets)
     predictions = concentrations(model, case.steps, samples, model.eta(z))
     levels, targets = jnp.split(predictions, [len(case.levels.used)])
     weight = jnp.exp(
-        fusion_barrier(prior + log_likelihood(model, case, fusion_barrier(levels)))
+        fusion_barrier(prior + posterior.log_likelihood(model, case, fusion_barrier(levels)))
         - location.height
     )
     return z, weight, targets.swapaxes(0, 1)

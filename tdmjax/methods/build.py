@@ -17,7 +17,7 @@ from tdmjax.methods.base import QUANTILE_SCORES, Columns, Forecast, Learner, Met
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.registry import METHODS, ON_ALL_LEVELS
+from tdmjax.registry import METHODS
 from tdmjax.settings.commands import MethodSettings
 from tdmjax.variants import Label
 from tdmjax.vocabulary import Status
@@ -40,15 +40,6 @@ def build_methods(
     built = [one for module in modules for one in module.build(model, settings)]
     learners = [one for one in built if hasattr(one, "train")]
     return [one for one in built if not hasattr(one, "train")] + _own_methods(settings), learners
-
-
-def methods_on_all_levels(settings: MethodSettings) -> list[str]:
-    """The methods asked for that see earlier levels which `history` keeps from the others."""
-    if settings.cases.history == "all":
-        return []
-    own = [method for method in _own_methods(settings) if method.needs.all_levels]
-    built_in = [name for name in ON_ALL_LEVELS if name in settings.methods]
-    return list(dict.fromkeys(built_in + [label.method for one in own for label in one.labels]))
 
 
 def _own_methods(settings: MethodSettings) -> list[Method]:

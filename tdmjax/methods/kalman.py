@@ -19,19 +19,7 @@ from tdmjax.inference.kalman.filter import Readings, run_filter
 from tdmjax.inference.kalman.observation import level_quantile, stabilise, unexplained
 from tdmjax.inference.kalman.transition import FilterSettings
 from tdmjax.inference.newton import Residuals, fisher_scoring
-from tdmjax.methods.base import (
-    MEDIAN,
-    QUANTILE_SCORES,
-    UPPER,
-    Columns,
-    Forecast,
-    KernelCaller,
-    Learned,
-    Learner,
-    Needs,
-    TrainingBatch,
-    forecast_batch,
-)
+from tdmjax.methods import base
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
@@ -67,22 +55,22 @@ class Kalman:
     process_variances: Float[np.ndarray, " grid"] = field(default_factory=lambda: np.zeros(0))
     marker: str = field(default="SCR", metadata={"static": True})
 
-    columns = Columns(per_level=_PATH)
+    columns = base.Columns(per_level=_PATH)
 
     @property
     def labels(self) -> list[Label]:
         return [Label(KALMAN, process_variance=q) for q in (None, *self.process_variances.tolist())]
 
     @property
-    def needs(self) -> Needs:
-        return Needs(all_levels=True, covariates=(self.marker,), broadcasts=True)
+    def needs(self) -> base.Needs:
+        return base.Needs(all_levels=True, covariates=(self.marker,), broadcasts=True)
 
     def settings(self, case: Case) -> FilterSettings:
         """Those of the fit that did not see this patient."""
         fits = jnp.asarray(self.fits)
         return FilterSettings(*fits[:, case.fold % fits.shape[1]])
 
-    def __call__(self, model: NumericModel, case: Case) -> Forecast:
+    def __call__(self, model: NumericModel, case: Case) -> base.Forecast:
         settings = self.settings(case)
         own = jnp.asarray(settings.process_variance)
         grid = jnp.add.outer(self.process_variances, jnp.zeros_like(own))
@@ -90,7 +78,7 @@ class Kalman:
             lambda q: _forecast(model, case, settings._replace(process_variance=q)),
             jnp.concatenate([own[None], grid]),
         )
-        return Forecast(**fields | {"n_levels": fields["n_levels"][0]})
+        return base.Forecast(**fields | {"n_levels": fields["n_levels"][0]})
 
 
 def _forecast(model: NumericModel, case: Case, settings: FilterSettings) -> dict[str, Any]:
@@ -99,11 +87,11 @@ def _forecast(model: NumericModel, case: Case, settings: FilterSettings) -> dict
     past = len(case.levels.used)
     before = jax.tree.map(lambda column: column[:past], readings)
     expected, sd = readings.expected[past:], readings.sd[past:]
-    scores = QUANTILE_SCORES.reshape((-1,) + (1,) * sd.ndim)
+    scores = base.QUANTILE_SCORES.reshape((-1,) + (1,) * sd.ndim)
     quantiles = jnp.maximum(level_quantile(model, expected, sd, settings.error_scale, scores), 0.0)
     n_levels = readings.used.sum(axis=0, dtype=jnp.int32)
     return {
-        "level": quantiles[MEDIAN],
+        "level": quantiles[base.MEDIAN],
         "status": jnp.where(n_levels > 0, Status.OK, Status.NO_USABLE_LEVEL),
         "n_levels": n_levels,
         "quantiles": quantiles,
@@ -120,7 +108,7 @@ def _path(readings: Readings) -> dict[str, Array]:
     The innovation's SD is a multiple of the population model's residual SD.
     """
     median = jnp.exp(readings.log_clearance)
-    factor = jnp.exp(QUANTILE_SCORES[UPPER] * readings.log_clearance_sd)
+    factor = jnp.exp(base.QUANTILE_SCORES[base.UPPER] * readings.log_clearance_sd)
     clearance = median, median / factor, median * factor
     columns = (*clearance, readings.innovation, readings.sd, readings.mistyped)
     return dict(zip(_PATH, columns, strict=True))
@@ -176,20 +164,22 @@ class KalmanLearner:
     schemes = ("all",)  # the settings describe the patients, whichever levels a forecast may use
 
     @property
-    def needs(self) -> Needs:
-        return Needs(all_levels=True, covariates=(self.options.kalman_marker,), broadcasts=True)
+    def needs(self) -> base.Needs:
+        return base.Needs(
+            all_levels=True, covariates=(self.options.kalman_marker,), broadcasts=True
+        )
 
     def train(
         self,
-        batches: Sequence[TrainingBatch],
+        batches: Sequence[base.TrainingBatch],
         folds: Bool[np.ndarray, "fit fold"],
-        run: KernelCaller,
-    ) -> Learned:
+        run: base.KernelCaller,
+    ) -> base.Learned:
         evidence = self._evidence(batches, len(folds), run)
         fits = [self._fit(evidence, included, run) for included in folds]
         return {name: np.array([fit[name] for fit in fits]) for name in fits[0]}
 
-    def notices(self, learned: Learned) -> list[str]:
+    def notices(self, learned: base.Learned) -> list[str]:
         patients = int(learned["patients"].min())
         few = patients < FEW_PATIENTS and self._free
         unmarked = patients and not learned["has_marker"].any()
@@ -203,13 +193,13 @@ class KalmanLearner:
         }
         return [f"kalman: {message}" for message, applies in messages.items() if applies]
 
-    def summary(self, learned: Learned) -> dict[str, Any]:
+    def summary(self, learned: base.Learned) -> dict[str, Any]:
         """Each setting, with one value for each fit."""
         values = dict(zip(FilterSettings._fields, self._table(learned).tolist(), strict=True))
         patients = learned["patients"].astype(int).tolist()
         return values | {"marker": _marker(learned), "given": [*self._given], "patients": patients}
 
-    def method(self, learned: Learned) -> Kalman:
+    def method(self, learned: base.Learned) -> Kalman:
         grid = np.array(self.process_variances, np.float64)
         return Kalman(self._table(learned), grid, _marker(learned))
 
@@ -234,7 +224,7 @@ class KalmanLearner:
             **{name: PRIORS[name].at(z) for name, z in scores.items()}, **self._given
         )
 
-    def _table(self, learned: Learned) -> Float[np.ndarray, "setting fit"]:
+    def _table(self, learned: base.Learned) -> Float[np.ndarray, "setting fit"]:
         """What the user gives overrides a training, and what a training lacks is at its prior."""
         link = {"marker_link": learned[_LINK + _marker(learned)]}
         values = self._settings((), ())._asdict() | learned | link | self._given
@@ -243,7 +233,7 @@ class KalmanLearner:
         )
 
     def _evidence(
-        self, batches: Sequence[TrainingBatch], n_fits: int, run: KernelCaller
+        self, batches: Sequence[base.TrainingBatch], n_fits: int, run: base.KernelCaller
     ) -> _Evidence:
         marker, places = self.options.kalman_marker, [_places(batch) for batch in batches]
         observed, cens = _gather(2, places, map(_levels, batches))
@@ -261,7 +251,9 @@ class KalmanLearner:
         patient, fold, marked, has_gap = _gather(4, places, map(_owners, batches)).astype(int)
         return _Evidence(patient, fold, marked, has_gap, residuals)
 
-    def _fit(self, evidence: _Evidence, included: np.ndarray, run: KernelCaller) -> dict[str, Any]:
+    def _fit(
+        self, evidence: _Evidence, included: np.ndarray, run: base.KernelCaller
+    ) -> dict[str, Any]:
         rows = np.flatnonzero(included[evidence.fold])
         has_gap = evidence.has_gap[rows].any()
         names = [name for name in self._free if has_gap or name != "gap_variance"]
@@ -281,7 +273,7 @@ class KalmanLearner:
         }
 
 
-def build(model: PopulationModel, settings: MethodSettings) -> list[Learner]:
+def build(model: PopulationModel, settings: MethodSettings) -> list[base.Learner]:
     return [KalmanLearner(settings.kalman, settings.values_of(KALMAN))]
 
 
@@ -299,12 +291,12 @@ def describe(method: str, manifest: Mapping[str, Any]) -> str:
     )
 
 
-def _marker(learned: Learned) -> str:
+def _marker(learned: base.Learned) -> str:
     """A link means nothing without its marker, so the marker is part of the link's name."""
     return next(name.removeprefix(_LINK) for name in learned if name.startswith(_LINK))
 
 
-def _places(batch: TrainingBatch) -> Bool[np.ndarray, "sample lane"]:
+def _places(batch: base.TrainingBatch) -> Bool[np.ndarray, "sample lane"]:
     """Each level counts once: as a target or, on a course's first occasion, as a fitted level."""
     levels = batch.case.levels
     opening = np.asarray(levels.used) & (np.asarray(levels.occasions_ago)[0] == 0)
@@ -322,7 +314,7 @@ def _gather(
     return np.concatenate([np.empty((n_columns, 0)), *parts], axis=1)
 
 
-def _owners(batch: TrainingBatch) -> tuple[Any, ...]:
+def _owners(batch: base.TrainingBatch) -> tuple[Any, ...]:
     """Each lane's patient and fold, and whether it has the marker and a gap of unknown length."""
     case = batch.case
     (marker,) = case.targets.covariates.values()
@@ -330,7 +322,7 @@ def _owners(batch: TrainingBatch) -> tuple[Any, ...]:
     return batch.patient, np.asarray(case.fold), (np.asarray(marker) > 0).any(axis=0), gaps
 
 
-def _levels(batch: TrainingBatch) -> tuple[np.ndarray, np.ndarray]:
+def _levels(batch: base.TrainingBatch) -> tuple[np.ndarray, np.ndarray]:
     """The value and the censoring of every level, and then of every target."""
     levels = batch.case.levels
     cens = np.zeros(levels.value.shape) if levels.cens is None else levels.cens
@@ -338,10 +330,10 @@ def _levels(batch: TrainingBatch) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _predictions(
-    method: Kalman, batch: TrainingBatch, run: KernelCaller
+    method: Kalman, batch: base.TrainingBatch, run: base.KernelCaller
 ) -> tuple[np.ndarray, np.ndarray]:
     """The mean and SD on the stabilised scale of every level, and then of every target."""
-    forecast = run(forecast_batch, method, batch.model, batch.case)
+    forecast = run(base.forecast_batch, method, batch.model, batch.case)
     path, targets = forecast.per_level, forecast.per_target
     expected = np.concatenate([path["expected"][0], targets["expected"][0]])
     return expected, np.concatenate([path["innovation_sd"][0], targets["sd"][0]])

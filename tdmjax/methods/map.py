@@ -87,7 +87,7 @@ def build(model: PopulationModel, settings: MethodSettings) -> Iterator[Method]:
     flattened = settings.values_of(FLATTENED) if FLATTENED in names else ()
     if coefs := [*flattened, *([1.0] if conventional else [])]:
         yield fitting(coefs, conventional, all_levels=False)
-    if CONVENTIONAL_ALL in names or (conventional and settings.sees_more_than_history()):
+    if CONVENTIONAL_ALL in names or (conventional and settings.on_all_levels()):
         yield fitting([1.0], conventional=True, all_levels=True)
 
 

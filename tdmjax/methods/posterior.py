@@ -11,16 +11,7 @@ from jaxtyping import Array
 from tdmjax.inference.posterior import with_full_likelihood
 from tdmjax.inference.predictive import Predictive, continuous_predictive, discrete_predictive
 from tdmjax.inference.quantiles import measured_quantiles
-from tdmjax.methods.base import (
-    LOWER,
-    MEDIAN,
-    QUANTILE_SCORES,
-    UPPER,
-    Columns,
-    Forecast,
-    Method,
-    Needs,
-)
+from tdmjax.methods import base
 from tdmjax.model.population import PopulationModel, Support
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
@@ -34,7 +25,7 @@ POOR_ERROR = 0.02
 # A larger support gets no column for each of its points.
 _MOST_COLUMNS = 20
 _TRUE_COLUMNS = ("true_lower", "true_median", "true_upper")
-_TRUE_SCORES = QUANTILE_SCORES[[LOWER, MEDIAN, UPPER]]
+_TRUE_SCORES = base.QUANTILE_SCORES[[base.LOWER, base.MEDIAN, base.UPPER]]
 
 
 @jax.tree_util.register_dataclass
@@ -50,18 +41,18 @@ class Posterior:
     support: Support | None = None
 
     labels = (Label("posterior"),)
-    needs = Needs(broadcasts=True)
+    needs = base.Needs(broadcasts=True)
 
     @property
-    def columns(self) -> Columns:
-        return Columns(("integration_error", *self._probability_columns), _TRUE_COLUMNS)
+    def columns(self) -> base.Columns:
+        return base.Columns(("integration_error", *self._probability_columns), _TRUE_COLUMNS)
 
     @property
     def _probability_columns(self) -> list[str]:
         points = 0 if self.support is None else len(self.support.probability)
         return [f"probability_{i + 1}" for i in range(points) if points <= _MOST_COLUMNS]
 
-    def __call__(self, model: NumericModel, case: Case) -> Forecast:
+    def __call__(self, model: NumericModel, case: Case) -> base.Forecast:
         model, case = with_full_likelihood(model, case)
         if self.support is None:
             return _forecast(model, case, continuous_predictive(model, case, _TRUE_SCORES), {})
@@ -70,7 +61,7 @@ class Posterior:
         return _forecast(model, case, result, dict(columns))
 
 
-def build(model: PopulationModel, settings: MethodSettings) -> list[Method]:
+def build(model: PopulationModel, settings: MethodSettings) -> list[base.Method]:
     return [Posterior(model.support)]
 
 
@@ -80,15 +71,15 @@ def describe(method: str, manifest: Mapping[str, Any]) -> str:
 
 def _forecast(
     model: NumericModel, case: Case, result: Predictive, columns: dict[str, Array]
-) -> Forecast:
+) -> base.Forecast:
     n_levels, error = total(case.levels.used.astype(jnp.int32)), result.error.max(axis=0)
     reasons = {Status.NO_USABLE_LEVEL: n_levels == 0, Status.POOR_INTEGRATION: error > POOR_ERROR}
     per_fit = {"integration_error": error, **columns}
-    return Forecast(
+    return base.Forecast(
         level=dot(result.atoms.weight, result.atoms.mean)[None],
         status=jnp.select(list(reasons.values()), list(reasons), Status.OK)[None],
         n_levels=n_levels,
-        quantiles=measured_quantiles(model, result.atoms, QUANTILE_SCORES)[None],
+        quantiles=measured_quantiles(model, result.atoms, base.QUANTILE_SCORES)[None],
         eta=jnp.where(n_levels > 0, result.eta, 0.0)[None],
         per_fit={name: value[None] for name, value in per_fit.items()},
         per_target=dict(zip(_TRUE_COLUMNS, result.quantiles[:, None], strict=True)),

@@ -17,15 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tdmjax.inference.kalman.transition import is_gap, pass_time
 from tdmjax.inference.map.search import fit_map
-from tdmjax.methods.base import (
-    Columns,
-    Forecast,
-    KernelCaller,
-    Learned,
-    Learner,
-    Needs,
-    TrainingBatch,
-)
+from tdmjax.methods import base
 from tdmjax.methods.map import FlattenedMap, forecast_from
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.case import Case, Levels, Steps
@@ -63,7 +55,7 @@ _HIDDEN = 8
 _LEARNING_RATE = 0.03
 # A feature counts as at most this many SDs from its mean, which keeps extrapolation short.
 _FARTHEST = 3.0
-NEEDS = Needs(all_levels=True, covariates=COVARIATES, broadcasts=True)
+NEEDS = base.Needs(all_levels=True, covariates=COVARIATES, broadcasts=True)
 FEWEST_PATIENTS = 20
 """The fewest that a fit may expect to learn from, given the cohort's size and its share of it."""
 
@@ -210,14 +202,14 @@ class WeightedFlattened:
     history : "last" if the fit may use only the preceding occasion. The weight sees earlier ones.
     """
 
-    learned: Learned
+    learned: base.Learned
     history: str = field(default="last", metadata={"static": True})
 
     labels = (Label(WEIGHTED),)
     needs = NEEDS
-    columns = Columns(per_fit=("objective", "weight"))
+    columns = base.Columns(per_fit=("objective", "weight"))
 
-    def __call__(self, model: NumericModel, case: Case) -> Forecast:
+    def __call__(self, model: NumericModel, case: Case) -> base.Forecast:
         own = {name: _own_fit(array, case.fold) for name, array in self.learned.items()}
         network = Network._make(own[name] for name in Network._fields)
         known = features(case, typical_levels(model, case))
@@ -270,10 +262,10 @@ class WeightLearner:
 
     def train(
         self,
-        batches: Sequence[TrainingBatch],
+        batches: Sequence[base.TrainingBatch],
         folds: Bool[np.ndarray, "fit fold"],
-        run: KernelCaller,
-    ) -> Learned:
+        run: base.KernelCaller,
+    ) -> base.Learned:
         # Counted over the cohort, so that no status depends on how patients fall into folds.
         cohort = {patient for batch in batches for patient in batch.patient[batch.active]}
         patients = len(cohort) * folds.sum() // folds.size
@@ -283,7 +275,7 @@ class WeightLearner:
         chosen = folds[:, examples.fold] & examples.sound
         return _stacked([_fit(examples.take(own), run) for own in chosen])
 
-    def notices(self, learned: Learned) -> list[str]:
+    def notices(self, learned: base.Learned) -> list[str]:
         if learned["trained"].all():
             return []
         return [
@@ -293,14 +285,14 @@ class WeightLearner:
             "cohort with tdmjax train."
         ]
 
-    def summary(self, learned: Learned) -> dict[str, Any]:
+    def summary(self, learned: base.Learned) -> dict[str, Any]:
         return {"training_patients": learned["patients"].astype(int).tolist()}
 
-    def method(self, learned: Learned) -> WeightedFlattened:
+    def method(self, learned: base.Learned) -> WeightedFlattened:
         return WeightedFlattened(learned, self.history)
 
 
-def build(model: PopulationModel, settings: MethodSettings) -> list[Learner]:
+def build(model: PopulationModel, settings: MethodSettings) -> list[base.Learner]:
     return [WeightLearner(settings.cases.history)]
 
 
@@ -312,18 +304,18 @@ def describe(method: str, manifest: Mapping[str, Any]) -> str:
     )
 
 
-def _neutral(patients: int, trained: bool = True) -> Learned:
+def _neutral(patients: int, trained: bool = True) -> base.Learned:
     """A fit that gives every case the weight 0.5."""
     network = untrained()._asdict()
     scaling = {"centre": np.zeros(len(FEATURES)), "scale": np.ones(len(FEATURES))}
     return network | scaling | {"trained": np.array(trained), "patients": np.array(float(patients))}
 
 
-def _stacked(fits: list[Learned]) -> Learned:
+def _stacked(fits: list[base.Learned]) -> base.Learned:
     return {name: np.stack([fit[name] for fit in fits]) for name in fits[0]}
 
 
-def _examples(batch: TrainingBatch, history: str, run: KernelCaller) -> _Examples:
+def _examples(batch: base.TrainingBatch, history: str, run: base.KernelCaller) -> _Examples:
     """The batch's levels that could be forecast at every one of `LOG_ODDS`."""
     case, observed = batch.case, batch.observed
     fitted = np.asarray(to_fit(case, history).levels.used)
@@ -344,14 +336,14 @@ def _examples(batch: TrainingBatch, history: str, run: KernelCaller) -> _Example
 
 def _at_every_weight(
     model: NumericModel, case: Case, fitted: Bool[Array, "level ..."]
-) -> tuple[Forecast, Array, Array]:
+) -> tuple[base.Forecast, Array, Array]:
     """Forecasts from the `fitted` levels; the features; the population's prediction of levels."""
     typical, sweep = typical_levels(model, case), FlattenedMap(jnp.exp(-LOG_ODDS))
     forecast = sweep(model, case._replace(levels=case.levels._replace(used=fitted)))
     return forecast, features(case, typical), typical
 
 
-def _sound(batch: TrainingBatch, typical: Float[np.ndarray, "sample lane"]) -> np.ndarray:
+def _sound(batch: base.TrainingBatch, typical: Float[np.ndarray, "sample lane"]) -> np.ndarray:
     """For each target, whether neither it nor any level before it looks mistyped."""
     levels = batch.case.levels
     values = np.concatenate([np.where(levels.used, levels.value, np.nan), batch.observed])
@@ -370,7 +362,7 @@ def _joined(parts: list[_Examples]) -> _Examples:
     return examples.take(np.lexsort(np.round([*examples.errors, *examples.features], 6)))
 
 
-def _fit(examples: _Examples, run: KernelCaller) -> Learned:
+def _fit(examples: _Examples, run: base.KernelCaller) -> base.Learned:
     patients = len(np.unique(examples.patient))
     if not patients:
         return _neutral(0)
@@ -383,7 +375,7 @@ def _fit(examples: _Examples, run: KernelCaller) -> Learned:
     return _neutral(patients) | network._asdict() | scaling
 
 
-def _scaling(features: Float[np.ndarray, "feature example"]) -> Learned:
+def _scaling(features: Float[np.ndarray, "feature example"]) -> base.Learned:
     """Means and SDs. A feature that never varied here gets a scale that silences it elsewhere."""
     known = np.ma.masked_invalid(features)
     sd = known.std(axis=1).filled(0)

@@ -6,34 +6,17 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tdmjax.errors import InputError
+from tdmjax.model import population, schema
 from tdmjax.model.checks import line_problems, table_problems
 from tdmjax.model.formula import Scope, declared_factor, suggestion
-from tdmjax.model.population import (
-    DISPOSITION_PARAMETERS,
-    DOSE_PARAMETERS,
-    PARAMETERS,
-    PopulationModel,
-    ResidualError,
-    Structure,
-)
 from tdmjax.model.program import Operation, Program
-from tdmjax.model.schema import (
-    CovariateTable,
-    ErrorTable,
-    ModelFile,
-    as_random_effects,
-    covariance_matrix,
-    eta_names,
-    read_tables,
-    support_problems,
-)
 from tdmjax.units import STANDARD_COVARIATES
 
 _LIBRARY = Path(__file__).with_name("library")
 MAX_CHARACTERS = 50_000
 
 
-ModelArgument: TypeAlias = str | os.PathLike[str] | PopulationModel
+ModelArgument: TypeAlias = str | os.PathLike[str] | population.PopulationModel
 """A library name, a model file, or a loaded model."""
 ModelsArgument: TypeAlias = ModelArgument | Sequence[ModelArgument] | None
 
@@ -43,9 +26,11 @@ def library_names() -> list[str]:
     return sorted(path.stem for path in _LIBRARY.glob("*.toml"))
 
 
-def load_model(model: str | os.PathLike[str] | PopulationModel) -> PopulationModel:
+def load_model(
+    model: str | os.PathLike[str] | population.PopulationModel,
+) -> population.PopulationModel:
     """The model with this library name, in any letter case, or in this file."""
-    if isinstance(model, PopulationModel):
+    if isinstance(model, population.PopulationModel):
         return model
     if not isinstance(model, str | os.PathLike):
         raise InputError(
@@ -70,29 +55,27 @@ def _read(path: Path) -> str:
         raise InputError(f"{path} cannot be read: {error.strerror}. Give a model file.") from None
 
 
-def parse_model(text: str, source: str = "the model") -> PopulationModel:
+def parse_model(text: str, source: str = "the model") -> population.PopulationModel:
     """The model that `text` describes, or an InputError that lists the problems of `source`."""
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"{source} is over {MAX_CHARACTERS:,} characters. Is it a model file?")
-    file = read_tables(text, source)
-    if problems := list(support_problems(file)):
+    file = schema.read_tables(text, source)
+    if problems := list(schema.support_problems(file)):
         raise InputError.listing(source, problems)
-    file, support = as_random_effects(file)
-    etas = eta_names(file.variances, file.occasion_variances)
+    file, support = schema.as_random_effects(file)
+    etas = schema.eta_names(file.variances, file.occasion_variances)
     scope, formula_problems = _translate(file, etas)
     problems = [*table_problems(file), *formula_problems]
     if problems := problems or list(line_problems(scope.steps, scope.defined, etas)):
         raise InputError.listing(source, problems)
     term_program, structure = split(scope.steps, scope.defined)
-    return PopulationModel(
-        **file.model_dump(
-            include={"name", "drug", "source", "population", "confirmation", "notes"}
-        ),
+    return population.PopulationModel(
+        **file.model_dump(include=schema.PROSE),
         text=text,
         structure=structure,
         etas=etas,
-        omega=support.covariance() if support else covariance_matrix(file.variances, etas),
-        occasion_omega=covariance_matrix(file.occasion_variances, etas),
+        omega=support.covariance() if support else schema.covariance_matrix(file.variances, etas),
+        occasion_omega=schema.covariance_matrix(file.occasion_variances, etas),
         support=support,
         error=_residual_error(file.error),
         covariates=term_program.inputs("covariate"),
@@ -106,7 +89,7 @@ def parse_model(text: str, source: str = "the model") -> PopulationModel:
     )
 
 
-def _translate(file: ModelFile, etas: Sequence[str]) -> tuple[Scope, list[str]]:
+def _translate(file: schema.ModelFile, etas: Sequence[str]) -> tuple[Scope, list[str]]:
     scope = Scope(file.parameters, {name.upper(): t.unit for name, t in file.covariates.items()})
     problems = []
     for name, formula in file.parameters.items():
@@ -117,12 +100,12 @@ def _translate(file: ModelFile, etas: Sequence[str]) -> tuple[Scope, list[str]]:
     return scope, problems
 
 
-def _residual_error(table: ErrorTable) -> ResidualError:
+def _residual_error(table: schema.ErrorTable) -> population.ResidualError:
     form = table.form or ("log" if table.log_sd else "summed-variances")
-    return ResidualError(table.additive_sd, table.proportional_sd, table.log_sd, form)
+    return population.ResidualError(table.additive_sd, table.proportional_sd, table.log_sd, form)
 
 
-def _ranges(covariates: Mapping[str, CovariateTable]) -> dict[str, tuple[float, float]]:
+def _ranges(covariates: Mapping[str, schema.CovariateTable]) -> dict[str, tuple[float, float]]:
     return {
         name.upper(): (table.range[0] * factor, table.range[1] * factor)
         for name, table in covariates.items()
@@ -130,16 +113,18 @@ def _ranges(covariates: Mapping[str, CovariateTable]) -> dict[str, tuple[float, 
     }
 
 
-def split(steps: Sequence[Operation], lines: Mapping[str, int]) -> tuple[Program, Structure]:
+def split(
+    steps: Sequence[Operation], lines: Mapping[str, int]
+) -> tuple[Program, population.Structure]:
     """The program of the terms, and the structure that combines them with the etas."""
-    names = tuple(name for name in PARAMETERS if name in lines)
+    names = tuple(name for name in population.PARAMETERS if name in lines)
     whole = Program.needed_for(steps, [lines[name] for name in names])
     random = _touched_by_etas(whole)
     terms, residual = _cut(whole, random)
-    return terms, Structure(
-        compartments=sum(name in names for name in DISPOSITION_PARAMETERS) // 2,
+    return terms, population.Structure(
+        compartments=sum(name in names for name in population.DISPOSITION_PARAMETERS) // 2,
         oral="KA" in names,
-        dose_parameters=frozenset(names) & frozenset(DOSE_PARAMETERS),
+        dose_parameters=frozenset(names) & frozenset(population.DOSE_PARAMETERS),
         random=frozenset(n for n, i in zip(names, whole.results, strict=True) if i in random),
         names=names,
         program=residual,

@@ -36,6 +36,10 @@ class ErrorTable(_Table):
     form: Literal["summed-variances", "summed-sds", "log"] | None = None
 
 
+PROSE = {"name", "drug", "source", "population", "confirmation", "notes"}
+"""The keys of a model file that change no number."""
+
+
 class ModelFile(_Table):
     name: Annotated[str, Field(min_length=1)]
     drug: str = ""

@@ -152,17 +152,8 @@ def _inserted(
     events: Events, before: Index, source: Index, clock: np.ndarray, tick: Index, is_dose: bool
 ) -> Events:
     """With implied doses or samples, each in front of the event at its position in `before`."""
-    new: tuple[Any, ...] = (
-        source,
-        events.record[before - 1],
-        clock,
-        tick,
-        is_dose,
-        not is_dose,
-        False,
-        False,
-        False,
-    )
+    kinds = is_dose, not is_dose, False, False, False
+    new: tuple[Any, ...] = source, events.record[before - 1], clock, tick, *kinds
     merged = (np.insert(old, before, x) for old, x in zip(events.columns(), new, strict=False))
     moved = np.cumsum(np.bincount(before, minlength=len(events.tick)))
     return Events(*[*merged, events.of_record + moved[events.of_record]])

@@ -4,18 +4,64 @@ Nothing here loads JAX, since `check` builds timelines too.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from tdmjax.model.population import Structure
-from tdmjax.pk.events import Events, Records
-from tdmjax.pk.linear.timeline import Timeline, build_timeline
+from tdmjax.pk.events import TICKS_PER_HOUR, Events, Records
+from tdmjax.runs import Index
 
 if TYPE_CHECKING:
     from jaxtyping import Array
 
     from tdmjax.pk.case import Amounts, Parameters, Steps
+
+
+# A lagged dose that falls this close after a record counts as at that record, and precedes it.
+# The timeline may round that much of a lag away, and gives the dose no later step.
+TIE_HOURS = 2 / TICKS_PER_HOUR
+
+
+FOREVER = 1e30
+"""The span of a reset, in hours."""
+
+
+UNDOSED = -1
+
+
+MOST_STEPS = 1_000_000
+"""In one course. Each dose has a step for every event that comes while it may be going in."""
+
+
+class TooManySteps(Exception):
+    """The doses of the course that has this `record` overlap too much to simulate."""
+
+    def __init__(self, record: int) -> None:
+        self.record = record
+
+
+class Timeline(NamedTuple):
+    """The steps of many courses, end to end.
+
+    Attributes
+    ----------
+    event : the event at which the step starts.
+    dose : the event of its dose, or `UNDOSED`.
+    since : hours from that dose to the start of the step.
+    span : hours that the step lasts.
+    opens : whether it is the first step of its dose.
+    superposed : whether it only adds its dose.
+    steady : whether it has been repeated for ever.
+    """
+
+    event: Index
+    dose: Index
+    since: np.ndarray
+    span: np.ndarray
+    opens: np.ndarray
+    superposed: np.ndarray
+    steady: np.ndarray
 
 
 class Kinetics(Protocol):
@@ -53,6 +99,8 @@ class LinearKinetics:
     def timeline(
         self, records: Records, events: Events, reach: np.ndarray, inert: np.ndarray
     ) -> Timeline:
+        from tdmjax.pk.linear.timeline import build_timeline
+
         return build_timeline(records, events, reach, inert)
 
     def init(self, shape: tuple[int, ...]) -> "Amounts":

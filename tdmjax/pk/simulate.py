@@ -99,22 +99,24 @@ def _on(model: NumericModel, multipliers: Array, iov_occasion: Array | None) -> 
     return combined
 
 
+def advance_individual(
+    model: NumericModel, multipliers: Array, old: Amounts, step: Steps
+) -> Amounts:
+    return model.kinetics.advance(old, step, individual_parameters(model, multipliers, step))
+
+
 def concentrations(
     model: NumericModel, steps: Steps, samples: Samples, eta: Float[Array, "eta ..."]
 ) -> Float[Array, "sample ..."]:
     """The concentration (mg/L) at each sample."""
     multipliers = jnp.exp(eta)
 
-    def on_step(amounts: Amounts, step: Steps) -> Amounts:
-        return model.kinetics.advance(
-            amounts, step, individual_parameters(model, multipliers, step)
-        )
-
     def on_sample(amounts: Amounts, sample: Samples) -> tuple[Amounts, Array]:
         parameters = individual_parameters(model, multipliers, sample)
         return amounts, model.kinetics.observe(amounts, parameters)
 
     amounts = model.kinetics.init(jnp.broadcast_shapes(eta.shape[1:], steps.span.shape[1:]))
+    on_step = partial(advance_individual, model, multipliers)
     return walk(amounts, steps, samples.stop, samples, on_step, on_sample)[1]
 
 

@@ -9,7 +9,8 @@ from jaxtyping import Array, ArrayLike
 
 from tdmjax.pk.case import Amounts, Parameters, Steps
 from tdmjax.pk.events import by_compartment
-from tdmjax.pk.linear.solution import TIE_HOURS, advance
+from tdmjax.pk.kinetics import TIE_HOURS
+from tdmjax.pk.linear.solution import advance
 
 # This many halvings place a peak within a second in a day's interval.
 _HALVINGS = 16

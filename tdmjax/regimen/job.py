@@ -8,24 +8,18 @@ from typing import Any
 import numpy as np
 
 from tdmjax.cohort.cohort import Cohort
-from tdmjax.engine.backend import REPLICATE_SIZING, call, place
+from tdmjax.engine.backend import REPLICATE_SIZING, call
 from tdmjax.engine.cases import Cases, open_courses
 from tdmjax.engine.histories import Histories, build_histories
 from tdmjax.engine.packing import Block, Packer, blocks
+from tdmjax.engine.run import on_device
 from tdmjax.errors import InputError
 from tdmjax.evaluation.tally import Tally
 from tdmjax.inference.posterior import MOST_NODES
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.events import hours_to_enter
-from tdmjax.pk.numeric_model import numeric_model
+from tdmjax.regimen import exposure
 from tdmjax.regimen.dosing import Schedule
-from tdmjax.regimen.exposure import (
-    Patients,
-    StateModel,
-    day_exposure,
-    present_states,
-    steady_exposure,
-)
 from tdmjax.regimen.summary import COLUMNS, Answers, last_weights, regimen_tables, summarise
 from tdmjax.runner.jobs import ShardResult, count_misfits
 from tdmjax.runs import any_by, latest, run_starts
@@ -43,7 +37,7 @@ class RegimensJob:
     """`candidates` has every default filled in."""
 
     model: PopulationModel
-    source: StateModel
+    source: exposure.StateModel
     candidates: RegimenOptions
     options: CaseOptions
 
@@ -53,9 +47,8 @@ class RegimensJob:
         answers, packer = self._blank(histories), Packer(histories, self.source.needs)
         thorough = replace(self, source=replace(self.source, count=MOST_NODES))
         for job, due in ((self, Status.OK), (thorough, Status.POOR_INTEGRATION)):
-            for _, block in blocks(
-                packer, np.flatnonzero(answers.status == due), ["all"], REPLICATE_SIZING
-            ):
+            chosen = np.flatnonzero(answers.status == due)
+            for _, block in blocks(packer, chosen, ["all"], REPLICATE_SIZING):
                 job._fill(answers, packer, block, device)
         tables = regimen_tables(histories.cases, self.candidates, answers)
         return ShardResult(tables, Tally(), _counts(cohort, histories, answers))
@@ -72,18 +65,12 @@ class RegimensJob:
     def _blank(self, histories: Histories) -> Answers:
         cases, candidates = histories.cases, self.candidates
         scale = last_weights(cases) if candidates.dose_unit == "mg/kg" else np.ones(len(cases))
-        shape = (
-            len(COLUMNS),
-            len(cases),
-            len(candidates.schedules),
-            len(candidates.doses),
-            candidates.days + 1,
-        )
+        shape = len(COLUMNS), len(cases), len(candidates.schedules), len(candidates.doses)
         reasons = np.array([Status.NO_DOSE, Status.MISSING_COVARIATE], np.int8)
         return Answers(
             np.outer(scale, candidates.doses),
             waits(histories, np.array(candidates.schedules)[:, 0]),
-            np.full(shape, np.nan),
+            np.full((*shape, candidates.days + 1), np.nan),
             np.zeros(len(cases), np.int32),
             np.select(
                 [_levels_without_dose(cases), np.isnan(scale)], reasons, histories.terms.status
@@ -91,9 +78,10 @@ class RegimensJob:
         )
 
     def _fill(self, answers: Answers, packer: Packer, block: Block, device: Any) -> None:
-        chosen, (model, case) = block.chosen, place(self._arguments(packer, block), device)
-        values, weight, n_levels = call(present_states, device, self.source, model, case)
-        patients = Patients(self.source, model, case, values)
+        chosen, (model, case) = block.chosen, on_device(packer, block, device)
+        case = packer.under(case, block, SCHEMES.index("all"), np.ones(block.shape.lanes, bool))
+        values, weight, n_levels = call(exposure.present_states, device, self.source, model, case)
+        patients = exposure.Patients(self.source, model, case, values)
         weight = weight.T[: len(chosen)].copy()
         for i, schedule in enumerate(self._schedules()):
             wait = block.padded(answers.waits[i, chosen])
@@ -107,26 +95,22 @@ class RegimensJob:
         answers.status[chosen] = self._status(weight, answers.summary[:, chosen])
         answers.n_levels[chosen] = n_levels[: len(chosen)]
 
-    def _arguments(self, packer: Packer, block: Block) -> tuple[Any, Any]:
-        case = packer.under(
-            block.case, block, SCHEMES.index("all"), np.ones(block.shape.lanes, bool)
-        )
-        return numeric_model(self.model, n_occasions=block.shape.n_occasions), case
-
     def _schedules(self) -> list[Schedule]:
         to_depot = np.bool_(self.candidates.route == "oral") if self.model.structure.oral else None
         return [Schedule(*hours, to_depot) for hours in self.candidates.schedules]
 
     def _horizons(
-        self, patients: Patients, schedule: Schedule, wait: np.ndarray, device: Any
+        self, patients: exposure.Patients, schedule: Schedule, wait: np.ndarray, device: Any
     ) -> Iterator[np.ndarray]:
         """The exposure at steady state, and then on each day."""
-        steady, peak_hours = call(steady_exposure, device, patients, schedule)
+        steady, peak_hours = call(exposure.steady_exposure, device, patients, schedule)
         yield steady
         few = slice(None if self.source.exact else self.source.count // _THINNING)
         patients = patients._replace(values=patients.values[:, few].copy())
         for day in range(1, self.candidates.days + 1):
-            yield call(day_exposure, device, patients, schedule, wait, day, peak_hours[few])
+            yield call(
+                exposure.day_exposure, device, patients, schedule, wait, day, peak_hours[few]
+            )
 
     def _status(self, weight: np.ndarray, summary: np.ndarray) -> np.ndarray:
         poor = ((weight**2).sum(axis=1) * _FEWEST_EFFECTIVE > 1) & (not self.source.exact)

@@ -133,10 +133,8 @@ def regimen_tables(
 
 
 def _best_rows(candidates: RegimenOptions, answers: Answers) -> Index:
-    n_cases, interval = (
-        len(answers.status),
-        np.array(candidates.schedules)[:, 0].repeat(len(candidates.doses)),
-    )
+    n_cases = len(answers.status)
+    interval = np.array(candidates.schedules)[:, 0].repeat(len(candidates.doses))
     steady = answers.summary[..., 0].reshape(len(COLUMNS), n_cases, len(interval))
     best = best_candidates(steady, interval, candidates.targets)
     return (np.arange(n_cases) * len(interval) + best) * (candidates.days + 1)

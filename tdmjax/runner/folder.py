@@ -59,9 +59,8 @@ class Inputs:
             path = table.resolve() if table.name in ("", "..") else table
             for part in parquet_parts(path):
                 name, digest = part.relative_to(path.parent).as_posix(), _file_hash(part)
-                hashes[name if hashes.get(name, digest) == digest else f"{len(hashes)} {name}"] = (
-                    digest
-                )
+                is_free = hashes.get(name, digest) == digest
+                hashes[name if is_free else f"{len(hashes)} {name}"] = digest
         return hashes
 
     def _tables(self) -> list[tuple[str, Path | pd.DataFrame]]:

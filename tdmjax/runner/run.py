@@ -13,7 +13,7 @@ from tdmjax.engine.backend import SIZINGS, find_devices, standard_settings
 from tdmjax.engine.cases import Cases
 from tdmjax.engine.compatibility import require_usable
 from tdmjax.engine.histories import build_histories
-from tdmjax.methods.base import Learned, Learner, Method
+from tdmjax.methods.base import Learned, Learner
 from tdmjax.methods.build import build_methods
 from tdmjax.model.population import PopulationModel
 from tdmjax.progress import Progress, showing
@@ -77,7 +77,9 @@ class Run(Generic[S_co]):
 
 
 @contextmanager
-def running(command: str, given: Any, settings: S, progress: Progress | None) -> Iterator[Run[S]]:
+def running(
+    command: str, given: Any, settings: S, progress: Progress | bool | None
+) -> Iterator[Run[S]]:
     models, source = load_models(settings.model), as_source(given, settings.reading.mapping)
     inputs = Inputs.of(source, settings)
     folder, device = claim_output(settings, inputs), find_devices(settings.cases.device)[0]
@@ -103,19 +105,10 @@ def working(folder: ResultFolder | None, identity: Mapping[str, Any]) -> Abstrac
 
 
 def prepare_methods(
-    run: Run[MethodSettings], model: PopulationModel, sample: Cases
+    run: Run[MethodSettings], model: PopulationModel, sample: Cases, only: Learner | None = None
 ) -> ModelMethods:
     """`model` with the run's methods, the learned ones trained on `sample` or read from a file."""
-    return with_trained(run, model, sample, *build_methods(model, run.settings))
-
-
-def with_trained(
-    run: Run[MethodSettings],
-    model: PopulationModel,
-    sample: Cases,
-    ready: Sequence[Method],
-    learners: Sequence[Learner],
-) -> ModelMethods:
+    ready, learners = ([], [only]) if only else build_methods(model, run.settings)
     saved, notices, same_cohort = _from_file(run, model)
     methods, described = list(ready), {}
     for learner in learners:
@@ -130,12 +123,7 @@ def with_trained(
 
 
 def train_on(
-    run: Run[MethodSettings],
-    learner: Learner,
-    model: PopulationModel,
-    sample: Cases,
-    *,
-    cross_fit: bool,
+    run: Run, learner: Learner, model: PopulationModel, sample: Cases, *, cross_fit: bool
 ) -> Learned:
     run.progress(f"Training {learner.name} for {model.name}", 0, None)
     return train_learner(learner, build_histories(sample, model), run.device, cross_fit)

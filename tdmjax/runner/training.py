@@ -18,12 +18,11 @@ from tdmjax.errors import InputError
 from tdmjax.methods.base import Learned, Learner, TrainingBatch
 from tdmjax.model.load import library_names, load_model
 from tdmjax.model.population import PopulationModel
+from tdmjax.model.schema import PROSE
 from tdmjax.runner.manifest import without_partitions
 from tdmjax.vocabulary import Status
 
 FORMAT, VERSION = "tdmjax trained methods", 2
-# The keys of a model file that change no number.
-_PROSE = ("name", "drug", "source", "population", "confirmation", "notes")
 
 
 def train_learner(learner: Learner, histories: Histories, device: Any, cross_fit: bool) -> Learned:
@@ -100,7 +99,7 @@ class Trained:
 
 def _definition(text: str) -> dict[str, Any]:
     """A model's text without its layout, comments and description."""
-    return {key: value for key, value in tomllib.loads(text).items() if key not in _PROSE}
+    return {key: value for key, value in tomllib.loads(text).items() if key not in PROSE}
 
 
 def _from_format_1(document: dict[str, Any]) -> dict[str, Any]:

@@ -16,29 +16,10 @@ from tdmjax.registry import (
     ON_ALL_LEVELS,
     SWEEPS,
 )
-from tdmjax.settings.base import (
-    Models,
-    Optimizer,
-    Output,
-    Settings,
-    Words,
-    as_tuple,
-    read_study_file,
-    without_none,
-)
-from tdmjax.settings.groups import (
-    CaseOptions,
-    EvaluationOptions,
-    KalmanOptions,
-    ReadOptions,
-    RegimenOptions,
-    ShardOptions,
-    SimulationOptions,
-    SweptOptions,
-)
+from tdmjax.settings import base, groups
 from tdmjax.vocabulary import SCHEMES, Scheme
 
-S = TypeVar("S", bound=Settings)
+S = TypeVar("S", bound=base.Settings)
 
 _MODEL_HELP = "A library name (see `tdmjax models`) or a model file."
 _SEVERAL = " Repeat it, or list several with commas."
@@ -47,30 +28,31 @@ _METHODS_HELP = (
     "conventional beside any method that sees them all."
 )
 _OF_FORECASTS = ("history", "covariates", "peak_window", "trough_window")
-_OF_SHARDS = tuple(ShardOptions.model_fields)
-_SWEPT = tuple(SweptOptions.model_fields)
+_OF_STUDIES = ("average_models", "optimizer")
+_OF_SHARDS = tuple(groups.ShardOptions.model_fields)
+_SWEPT = tuple(groups.SweptOptions.model_fields)
 
 Coefficient = Annotated[float, Field(ge=0, le=FLAT_COEF.highest, allow_inf_nan=False)]
-Methods = Annotated[tuple[Any, ...], Words, Field(min_length=1)]
-OneModel = Annotated[Models, Field(min_length=1, max_length=1, description=_MODEL_HELP)]
+Methods = Annotated[tuple[Any, ...], base.Words, Field(min_length=1)]
+OneModel = Annotated[base.Models, Field(min_length=1, max_length=1, description=_MODEL_HELP)]
 Report = Annotated[bool, Field(description="Write report.html beside the tables.")]
 
 
-class OutputSettings(Settings):
+class OutputSettings(base.Settings):
     """`out` is a folder of results, unless the command `writes_file`."""
 
     writes_file: ClassVar[bool] = False
 
-    out: Output | None = Field(None, description="Folder for the results.")
+    out: base.Output | None = Field(None, description="Folder for the results.")
     overwrite: bool = Field(False, description="Replace what an earlier run wrote there.")
 
 
 class CohortSettings(OutputSettings):
     """What every command that reads a cohort has."""
 
-    model: Models = Field(min_length=1, description=_MODEL_HELP + _SEVERAL)
-    reading: ReadOptions
-    cases: CaseOptions
+    model: base.Models = Field(min_length=1, description=_MODEL_HELP + _SEVERAL)
+    reading: groups.ReadOptions
+    cases: groups.CaseOptions
 
     def covariates_read(self) -> set[str]:
         """The covariates that the options name, besides those of the models and criteria."""
@@ -80,8 +62,8 @@ class CohortSettings(OutputSettings):
 class CheckSettings(CohortSettings):
     writes_file = borrows_study_file = True
 
-    model: Models = Field((), description="Also check the cohort against a model." + _SEVERAL)
-    out: Output | None = Field(
+    model: base.Models = Field((), description="Also check the cohort against a model." + _SEVERAL)
+    out: base.Output | None = Field(
         None, description="Write the cleaned cohort to this .parquet or NONMEM .csv file."
     )
 
@@ -89,10 +71,10 @@ class CheckSettings(CohortSettings):
 class RunSettings(CohortSettings):
     """What every command that fits has."""
 
-    optimizer: Optimizer = Field(
+    optimizer: base.Optimizer = Field(
         None, exclude=True, description="An Optax optimiser for MAP. Default: `damped_newton`."
     )
-    sharding: ShardOptions
+    sharding: groups.ShardOptions
 
 
 class FitSettings(RunSettings):
@@ -111,7 +93,7 @@ class MethodSettings(RunSettings):
         tuple(name for name, method in METHODS.items() if method.by_default),
         description=_METHODS_HELP,
     )
-    levels: Annotated[tuple[Scheme, ...], Words] = Field(
+    levels: Annotated[tuple[Scheme, ...], base.Words] = Field(
         SCHEMES, min_length=1, description="Which levels a fit may use: all, peak, mid, trough."
     )
     trained: Path | None = Field(
@@ -120,14 +102,14 @@ class MethodSettings(RunSettings):
     average_models: bool = Field(
         False, description="Also forecast by model averaging and by model selection."
     )
-    swept: SweptOptions  # type: ignore[valid-type]
-    kalman: KalmanOptions
+    swept: groups.SweptOptions  # type: ignore[valid-type]
+    kalman: groups.KalmanOptions
 
     @field_validator("methods")
     @classmethod
     def _known(cls, given: tuple[Any, ...]) -> tuple[Any, ...]:
         usual = cls.model_fields["methods"].default
-        methods = as_tuple([x for one in given for x in (usual if one == "all" else [one])])
+        methods = base.as_tuple([x for one in given for x in (usual if one == "all" else [one])])
         for method in methods:
             if method not in cls.allowed_methods and not callable(method):
                 choices = ", ".join(cls.allowed_methods)
@@ -138,11 +120,12 @@ class MethodSettings(RunSettings):
         """The distinct values at which to run the swept setting of a built-in method."""
         return tuple(dict.fromkeys(getattr(self.swept, SWEEPS[method].option)))
 
-    def sees_more_than_history(self) -> bool:
-        """Whether any method has earlier levels which `history` keeps from the others."""
-        own = (method.needs.all_levels for method in self.methods if hasattr(method, "needs"))
-        built_in = any(name in self.methods for name in ON_ALL_LEVELS)
-        return self.cases.history != "all" and (built_in or any(own))
+    def on_all_levels(self) -> list[str]:
+        """The methods asked for that see earlier levels which `history` keeps from the others."""
+        own = [x for x in self.methods if hasattr(x, "needs") and x.needs.all_levels]
+        names = [name for name in ON_ALL_LEVELS if name in self.methods]
+        names += [label.method for method in own for label in method.labels]
+        return [] if self.cases.history == "all" else list(dict.fromkeys(names))
 
     def covariates_read(self) -> set[str]:
         names = {self.kalman.kalman_marker} if KALMAN in self.methods else set()
@@ -154,15 +137,15 @@ class MethodSettings(RunSettings):
 
 class TrainSettings(MethodSettings):
     writes_file, allowed_methods = True, LEARNED_METHODS
-    omitted = ("trained", "average_models", "optimizer", FLAT_COEF.option, *_OF_SHARDS)
+    omitted = ("trained", *_OF_STUDIES, FLAT_COEF.option, *_OF_SHARDS)
 
     methods: Methods = Field(LEARNED_METHODS, description="Which methods to train.")
-    out: Output | None = Field(None, description="JSON file for the trained methods.")
+    out: base.Output | None = Field(None, description="JSON file for the trained methods.")
 
 
 class StudySettings(MethodSettings):
     report: Report = True
-    scoring: EvaluationOptions
+    scoring: groups.EvaluationOptions
 
     def covariates_read(self) -> set[str]:
         return super().covariates_read() | set(self.scoring.cut_points)
@@ -177,7 +160,7 @@ class SweepSettings(StudySettings):
     def of(cls, **keywords: Any) -> Self:
         """Unless the methods are named, each whose values are given joins the default ones."""
         asked = [name for name, sweep in SWEEPS.items() if keywords.get(sweep.option) is not None]
-        return super().of(**{"methods": ("all", *asked)} | without_none(keywords))
+        return super().of(**{"methods": ("all", *asked)} | base.without_none(keywords))
 
     @model_validator(mode="after")
     def _keeps_only_sums(self) -> Self:
@@ -191,11 +174,11 @@ class PlotSettings(MethodSettings):
     """Those of a study bear on what the learned methods learn, so they are the same here."""
 
     writes_file = borrows_study_file = True
-    omitted = ("average_models", "optimizer", FLAT_COEF.option, *_OF_SHARDS)
+    omitted = (*_OF_STUDIES, FLAT_COEF.option, *_OF_SHARDS)
 
-    model: Models = Field(min_length=1, description=_MODEL_HELP)
+    model: base.Models = Field(min_length=1, description=_MODEL_HELP)
     id: str = Field(coerce_numbers_to_str=True, description="The ID of the course to draw.")
-    out: Output | None = Field(None, description="The .svg, .pdf or .png file to write.")
+    out: base.Output | None = Field(None, description="The .svg, .pdf or .png file to write.")
     occasion: int | None = Field(None, description="The occasion to forecast. Default: the last.")
     scheme: Scheme = Field("all", description="Which levels the fits that are drawn may use.")
     flat_coef: Coefficient = Field(0.125, description="The coefficient of the flattened method.")
@@ -220,18 +203,10 @@ class PlotSettings(MethodSettings):
 
 class RegimenSettings(MethodSettings):
     # A posterior needs the likelihood, and variants are for a study.
-    omitted = (
-        "methods",
-        "levels",
-        "average_models",
-        "optimizer",
-        "objective",
-        *_SWEPT,
-        *_OF_FORECASTS,
-    )
+    omitted = ("objective", "methods", "levels", *_OF_STUDIES, *_SWEPT, *_OF_FORECASTS)
 
     model: OneModel
-    candidates: RegimenOptions
+    candidates: groups.RegimenOptions
 
     def covariates_read(self) -> set[str]:
         weight = {"WT"} if self.candidates.dose_unit == "mg/kg" else set()
@@ -243,7 +218,7 @@ class ScoreSettings(OutputSettings):
     mapping: Path | dict[str, Any] | None = Field(
         None, description="TOML file that names the table's columns, units and codes for missing."
     )
-    scoring: EvaluationOptions
+    scoring: groups.EvaluationOptions
 
 
 class DemoSettings(OutputSettings):
@@ -255,16 +230,16 @@ class DemoSettings(OutputSettings):
 class SimulateSettings(OutputSettings):
     writes_file = True
 
-    out: Output | None = Field(None, description="The .parquet or .csv file to write.")
+    out: base.Output | None = Field(None, description="The .parquet or .csv file to write.")
     patients: int = Field(110, ge=1, le=100_000_000, description="How many patients.")
     seed: int = Field(0, ge=0, description="The same seed gives the same cohort.")
-    simulation: SimulationOptions
+    simulation: groups.SimulationOptions
 
 
 def settings_for(kind: type[S], source: Any, keywords: Mapping[str, Any]) -> tuple[Any, S]:
     """The cohort and the settings, where `source` may be a study file that `keywords` override."""
-    cohort, declared = read_study_file(source)
+    cohort, declared = base.read_study_file(source)
     if kind.borrows_study_file:
         unused = StudySettings.options().keys() - kind.options() | set(OutputSettings.model_fields)
         declared = {name: value for name, value in declared.items() if name not in unused}
-    return cohort, kind.of(**declared | without_none(keywords))
+    return cohort, kind.of(**declared | base.without_none(keywords))

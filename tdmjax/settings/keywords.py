@@ -9,7 +9,7 @@ from tdmjax.model.population import PopulationModel
 File = str | os.PathLike[str]
 
 
-class CheckKeywords(TypedDict, total=False):
+class CohortKeywords(TypedDict, total=False):
     out: File | None
     overwrite: bool | None
     mapping: File | dict[str, Any] | None
@@ -17,39 +17,18 @@ class CheckKeywords(TypedDict, total=False):
     include: str | Iterable[str] | None
     occasion_hours: float | None
     covariate_timing: Literal["previous", "next"] | None
-    objective: Literal["likelihood", "least-squares"] | None
     censored: Literal["likelihood", "drop"] | None
     half_life: float | None
     device: Literal["auto", "cpu", "gpu"] | None
-    history: Literal["last", "all"] | None
-    covariates: Literal["updated", "frozen"] | None
-    peak_window: str | Iterable[float] | None
-    trough_window: float | None
 
 
-class FitKeywords(TypedDict, total=False):
-    out: File | None
-    overwrite: bool | None
-    optimizer: Any
-    flat_coef: float | None
-    mapping: File | dict[str, Any] | None
-    skip_invalid: bool | None
-    include: str | Iterable[str] | None
-    occasion_hours: float | None
-    covariate_timing: Literal["previous", "next"] | None
-    objective: Literal["likelihood", "least-squares"] | None
-    censored: Literal["likelihood", "drop"] | None
-    half_life: float | None
-    device: Literal["auto", "cpu", "gpu"] | None
+class ShardKeywords(TypedDict, total=False):
     shard_rows: int | None
     workers: int | None
     scheduler: str | None
 
 
-class TrainKeywords(CheckKeywords, total=False):
-    methods: Any
-    levels: str | Iterable[str] | None
-    process_variances: str | float | Iterable[float] | None
+class KalmanKeywords(TypedDict, total=False):
     kalman_process_variance: float | None
     kalman_trend: float | None
     kalman_mean_reversion: float | None
@@ -63,22 +42,7 @@ class TrainKeywords(CheckKeywords, total=False):
     kalman_gap_variance: float | None
 
 
-class PlotKeywords(TrainKeywords, total=False):
-    trained: File | None
-    occasion: int | None
-    scheme: Literal["all", "peak", "mid", "trough"] | None
-    flat_coef: float | None
-
-
-class StudyKeywords(TrainKeywords, total=False):
-    optimizer: Any
-    trained: File | None
-    average_models: bool | None
-    report: bool | None
-    shard_rows: int | None
-    workers: int | None
-    scheduler: str | None
-    flat_coefs: str | float | Iterable[float] | None
+class EvaluationKeywords(TypedDict, total=False):
     bootstrap: int | None
     seed: int | None
     by: str | Iterable[str] | None
@@ -88,36 +52,47 @@ class StudyKeywords(TrainKeywords, total=False):
     censored_targets: Literal["omit", "limit", "half-limit"] | None
 
 
+class CheckKeywords(CohortKeywords, total=False):
+    objective: Literal["likelihood", "least-squares"] | None
+    history: Literal["last", "all"] | None
+    covariates: Literal["updated", "frozen"] | None
+    peak_window: str | Iterable[float] | None
+    trough_window: float | None
+
+
+class FitKeywords(CohortKeywords, ShardKeywords, total=False):
+    optimizer: Any
+    flat_coef: float | None
+    objective: Literal["likelihood", "least-squares"] | None
+
+
+class TrainKeywords(CheckKeywords, KalmanKeywords, total=False):
+    methods: Any
+    levels: str | Iterable[str] | None
+    process_variances: str | float | Iterable[float] | None
+
+
+class PlotKeywords(TrainKeywords, total=False):
+    trained: File | None
+    occasion: int | None
+    scheme: Literal["all", "peak", "mid", "trough"] | None
+    flat_coef: float | None
+
+
+class StudyKeywords(TrainKeywords, EvaluationKeywords, ShardKeywords, total=False):
+    optimizer: Any
+    trained: File | None
+    average_models: bool | None
+    report: bool | None
+    flat_coefs: str | float | Iterable[float] | None
+
+
 class SweepKeywords(StudyKeywords, total=False):
     pass
 
 
-class RegimenKeywords(TypedDict, total=False):
-    out: File | None
-    overwrite: bool | None
+class RegimenKeywords(KalmanKeywords, CohortKeywords, ShardKeywords, total=False):
     trained: File | None
-    mapping: File | dict[str, Any] | None
-    skip_invalid: bool | None
-    include: str | Iterable[str] | None
-    occasion_hours: float | None
-    covariate_timing: Literal["previous", "next"] | None
-    censored: Literal["likelihood", "drop"] | None
-    half_life: float | None
-    device: Literal["auto", "cpu", "gpu"] | None
-    shard_rows: int | None
-    workers: int | None
-    scheduler: str | None
-    kalman_process_variance: float | None
-    kalman_trend: float | None
-    kalman_mean_reversion: float | None
-    kalman_prior_shift: float | None
-    kalman_volume_shift: float | None
-    kalman_prior_scale: float | None
-    kalman_error_scale: float | None
-    kalman_marker: str | None
-    kalman_marker_link: float | None
-    kalman_marker_step: float | None
-    kalman_gap_variance: float | None
     doses: str | float | Iterable[float] | None
     dose_unit: Literal["mg", "mg/kg"] | None
     intervals: str | float | Iterable[float] | None
@@ -131,18 +106,11 @@ class RegimenKeywords(TypedDict, total=False):
     method: Literal["posterior", "kalman"] | None
 
 
-class ScoreKeywords(TypedDict, total=False):
+class ScoreKeywords(EvaluationKeywords, total=False):
     out: File | None
     overwrite: bool | None
     report: bool | None
     mapping: File | dict[str, Any] | None
-    bootstrap: int | None
-    seed: int | None
-    by: str | Iterable[str] | None
-    accuracy_absolute: float | None
-    accuracy_relative: float | None
-    medians: Literal["auto", "always", "never"] | None
-    censored_targets: Literal["omit", "limit", "half-limit"] | None
 
 
 class DemoKeywords(TypedDict, total=False):

@@ -86,10 +86,8 @@ def treat(
 
     dose, ones = prescription.dose, jnp.ones_like(prescription.dose)
     chart = _DosingState(dose, dose, ones, ones, ones * jnp.log(2) / adjustment.half_life)
-    start, rows = (
-        (kinetics.init(ones.shape), chart),
-        (case.steps, truth.clearance, truth.since_level),
-    )
+    start = kinetics.init(ones.shape), chart
+    rows = case.steps, truth.clearance, truth.since_level
     draws = _draws(case, truth.uniform)
     return walk(start, rows, case.levels.samples.stop, draws, on_step, on_sample)[1]
 

@@ -40,6 +40,10 @@ class Findings:
     row_words: dict[str, str] = field(default_factory=dict)
     refused: dict[str, np.ndarray] = field(default_factory=dict)
 
+    def scratch(self) -> "Findings":
+        """For a trial reading of the same files, whose errors are not the cohort's."""
+        return Findings(0, row_words=self.row_words)
+
     def first_place(self, file: str, row_word: str) -> int:
         """The place of row 0 of a file, whose rows messages call "line" or "row"."""
         self.row_words.setdefault(file, row_word)
@@ -157,25 +161,17 @@ class Account:
 
     Attributes
     ----------
-    findings
-        The errors and warnings.
-    set_aside
-        The patients left out for an invalid row.
-    form
-        "event table" or "hospital tables".
-    notes
-        What was inferred or derived, in sentences.
-    needed, wanted_units
-        Given by the caller: the covariates that something will use, or None for all, and the
-        units that a model wants. A fault in any other covariate stops nothing.
-    units
-        The unit of each covariate other than the standard ones, where the cohort states one.
-    decided
-        What the first rows settled for all later shards, such as the order of dates.
-    courses_listing_doses
-        How many give an interval with no ADDL or SS, and list their doses at that interval.
-    counted, totals
-        What `in_whole_table` has counted so far, and its counts from an earlier pass.
+    findings : the errors and warnings.
+    set_aside : the patients left out for an invalid row.
+    form : "event table" or "hospital tables".
+    notes : what was inferred or derived, in sentences.
+    needed, wanted_units : given by the caller: the covariates that something will use, or None for
+        all, and the units that a model wants. A fault in any other covariate stops nothing.
+    units : the unit of each covariate other than the standard ones, where the cohort states one.
+    decided : what the first rows settled for all later shards, such as the order of dates.
+    courses_listing_doses : how many give an interval with no ADDL or SS, and list their doses at
+        that interval.
+    counted, totals : what `in_whole_table` has counted so far, and its counts from an earlier pass.
     """
 
     findings: Findings = field(default_factory=Findings)

@@ -36,7 +36,6 @@ from tdmjax.tables.source import (
     HeaderScore,
     Source,
     open_parquet,
-    parquet_parts,
     typed_source,
 )
 from tdmjax.units import unit_factor
@@ -50,8 +49,6 @@ _METHOD = re.compile(
     r"|calc(ulated)?|estimated|measured|baseline|serum|plasma"
 )
 _ROW_NUMBERS = re.compile(r"|UNNAMED_\d+|__INDEX_LEVEL_\d+__")
-__all__ = ["PARQUET", "WORKBOOKS", "open_source", "parquet_parts"]
-
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
 
@@ -276,10 +273,10 @@ def _repeated(layout: Layout) -> Iterator[str]:
     for name, count in Counter(meanings).items():
         if count > 1:
             pairs = zip(meanings, layout.source.header, strict=True)
-            headings = [f'"{heading}"' for x, heading in pairs if x == name]
+            quoted = [f'"{heading}"' for x, heading in pairs if x == name]
             yield (
-                f"{' and '.join(headings)} could each be {name}. Remove one, or choose in the "
-                f"mapping: columns = {{ {name} = {headings[0]} }}."
+                f"{' and '.join(quoted)} could each be {name}. Remove one, or choose in the "
+                f"mapping: columns = {{ {name} = {quoted[0]} }}."
             )
 
 
@@ -292,11 +289,11 @@ def _two_units(layout: Layout) -> Iterator[str]:
 
 def _absent(layout: Layout, role: str) -> Iterator[str]:
     section = f"{role}.columns" if role in HOSPITAL else "columns"
-    headings = ", ".join(" ".join(heading.split())[:30] for heading in layout.source.header[:30])
+    listed = ", ".join(" ".join(heading.split())[:30] for heading in layout.source.header[:30])
     for name in layout.vocabulary.required:
         if name not in layout.names and not (name == "AMT" and {"RATE", "END"} <= {*layout.names}):
             yield (
-                f"there is no {name} column among {headings}. Add one, or name it in the "
+                f"there is no {name} column among {listed}. Add one, or name it in the "
                 f'mapping: [{section}] {name} = "its heading".'
                 + " Values with no time belong in the patients table."
                 * ((role, name) == ("covariates", "TIME"))

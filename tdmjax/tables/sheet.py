@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tdmjax.errors import InputError
-from tdmjax.tables.account import Account, Findings, Rows
+from tdmjax.tables.account import Account, Rows
 from tdmjax.tables.cells import (
     MISSING,
     SPREADSHEET_ERRORS,
@@ -77,13 +78,10 @@ class Sheet:
         return self.account.decided[key]
 
     def throughout(self, names: list[str]) -> Iterator["Sheet"]:
-        """These columns of the whole table, in parts that do not depend on the size of a shard."""
-        findings = Findings(0, row_words=self.account.findings.row_words)
-        scratch = Account(findings, decided=dict(self.account.decided))
+        """`trial_sheets` of these columns, with their units."""
+        scratch = Account(self.account.findings.scratch(), decided=dict(self.account.decided))
         units = [x for x in map(UNIT_COLUMNS.get, names) if x and x in self]
-        for batch in self.layout.batches(["ID", *names, *units]):
-            findings.refused.clear()
-            yield read_sheet(self.layout, batch, scratch)
+        return trial_sheets(self.layout, ["ID", *names, *units], scratch)
 
     def refuse_column(self, name: str, fault: str, remedy: str) -> None:
         """Make one error of a whole column."""
@@ -239,9 +237,8 @@ class Sheet:
         return "UNIT" if has_units and measured == [name] else None
 
     def _recoding(self, name: str) -> dict[str, str]:
-        return next(
-            (x for key, x in self.rules.values.items() if self.layout.ours(key) == name), {}
-        )
+        recodings = (x for key, x in self.rules.values.items() if self.layout.ours(key) == name)
+        return next(recodings, {})
 
     def _usable(self, name: str, values: np.ndarray) -> np.ndarray:
         unusable = (values > 1e100) | (values < -1e100)
@@ -267,6 +264,13 @@ def read_sheet(layout: Layout, table: pa.Table, account: Account) -> Sheet:
         sheet.leave_out(_blank(sheet), "blank row")
     apply_row_rules(sheet)
     return sheet
+
+
+def trial_sheets(layout: Layout, names: list[str] | None, scratch: Account) -> Iterator[Sheet]:
+    """These columns of a whole table, in parts that do not depend on the size of a shard."""
+    for batch in layout.batches(names):
+        scratch.findings.refused.clear()
+        yield read_sheet(layout, batch, scratch)
 
 
 def whole_sheet(layout: Layout, account: Account) -> Sheet:
@@ -329,7 +333,8 @@ def in_one_unit(sheet: Sheet, name: str, values: np.ndarray) -> np.ndarray:
     """A covariate that is not standard, in the model's unit or else in the table's usual one."""
     account, own, column = sheet.account, sheet.layout.unit(name), unit_column(sheet, name)
     rows = sheet.labels(column) if column else None
-    stated = account.in_whole_table(f"units of {name}", lambda: _counts(rows, values))
+    count = dict if rows is None else partial(label_counts, rows, ~np.isnan(values))
+    stated = account.in_whole_table(f"units of {name}", count)
     usual = own or max(sorted(stated), key=stated.__getitem__, default=None)
     if usual is None:
         return values
@@ -350,10 +355,6 @@ def in_one_unit(sheet: Sheet, name: str, values: np.ndarray) -> np.ndarray:
     fault = f"the unit {{}} cannot be converted to {wanted}"
     sheet.rows.refuse(np.isnan(factors) & ~np.isnan(values), name, fault, remedy, rows)
     return values * factors
-
-
-def _counts(units: Labels | None, values: np.ndarray) -> dict[str, int]:
-    return {} if units is None else label_counts(units, ~np.isnan(values))
 
 
 def label_counts(labels: Labels, which: np.ndarray) -> dict[str, int]:

@@ -37,16 +37,11 @@ class Source:
 
     Attributes
     ----------
-    first_row, first_place
-        The row under the header as text, and its place.
-    decimal
-        The decimal mark of text cells, or None if the table leaves it in doubt.
-    is_typed_in
-        Tells a text file or workbook from a table that a program made.
-    merged
-        For a column's position, the places of the rows that a cell above is merged over.
-    is_partitioned
-        Whether folders such as `adjustment=ICU` have parted rows that stood together.
+    first_row, first_place : the row under the header as text, and its place.
+    decimal : the decimal mark of text cells, or None if the table leaves it in doubt.
+    is_typed_in : tells a text file or workbook from a table that a program made.
+    merged : for a column's position, the places of the rows that a cell above is merged over.
+    is_partitioned : whether folders such as `adjustment=ICU` have parted rows that stood together.
     """
 
     name: str

@@ -9,21 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tdmjax.runs import any_by
+from tdmjax.tables import dates
 from tdmjax.tables.cells import Labels, as_labels, is_among, is_text, written_numbers
-from tdmjax.tables.dates import (
-    DAY,
-    SERIAL_DATES,
-    Days,
-    calendar_days,
-    clock_seconds,
-    date_column,
-    parse_stamps,
-    read_days,
-    read_hours,
-    spelled_hours,
-    stored_seconds,
-    written_hours,
-)
 from tdmjax.tables.headings import plain_name
 from tdmjax.tables.sheet import Sheet
 from tdmjax.tables.source import TOP_ROWS
@@ -53,21 +40,23 @@ def read_times(sheet: Sheet, name: str = "TIME", bare_date: float | None = None)
     if pa.types.is_timestamp(column.type):
         return _typed_stamps(sheet, name, column, bare_date)
     if pa.types.is_duration(column.type):
-        return _clock_times(sheet, name, stored_seconds(column), is_elapsed=True)
+        return _clock_times(sheet, name, dates.stored_seconds(column), is_elapsed=True)
     if (numbers := sheet.plain_numbers(name)) is not None:
         return _numbers(sheet, name, sheet.converted(name, numbers, HOURS))
     if (stamps := _iso_stamps(column)) is not None:
         return _typed_stamps(sheet, name, stamps, bare_date)
     labels = sheet.labels(name)
-    clock = clock_seconds(labels.texts)
+    clock = dates.clock_seconds(labels.texts)
     numbers = written_numbers(labels.texts, sheet.decimal)
-    timed = ~np.isnan(np.fmax.reduce([clock, numbers, spelled_hours(labels.texts, sheet.decimal)]))
+    timed = ~np.isnan(
+        np.fmax.reduce([clock, numbers, dates.spelled_hours(labels.texts, sheet.decimal)])
+    )
     if timed.sum() * 2 < np.sum(~is_among(labels.texts, [""])):
         return _written_stamps(sheet, name, labels, bare_date)
-    hours, clock = written_hours(sheet, name, labels, 1.0), labels.spread(clock)
+    hours, clock = dates.written_hours(sheet, name, labels, 1.0), labels.spread(clock)
     if np.isnan(clock).all():
         return _numbers(sheet, name, hours)
-    if date_column(sheet, name):
+    if dates.date_column(sheet, name):
         fractions = np.isnan(clock) & (hours > 0) & (hours < 1)
         fault = "{} among clock times may be a spreadsheet's fraction of a day"
         sheet.rows.refuse(fractions, name, fault, "Format it as h:mm.", hours)
@@ -88,15 +77,15 @@ def _iso_stamps(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
 
 def _numbers(sheet: Sheet, name: str, hours: np.ndarray) -> Times:
     """Elapsed hours or, beside a date column, hours from that day's midnight as in NONMEM."""
-    if date := date_column(sheet, name):
-        days = read_days(sheet, date)
+    if date := dates.date_column(sheet, name):
+        days = dates.read_days(sheet, date)
         unit = sheet.decide(
             f"{name} beside dates", lambda: unit_beside_dates(sheet, name, date, days)
         )
-        if unit != DAY:
+        if unit != dates.DAY:
             refuse_dotted_clock(sheet, name)
         if unit:
-            seconds = np.round(hours * DAY) if unit == DAY else hours * unit
+            seconds = np.round(hours * dates.DAY) if unit == dates.DAY else hours * unit
             return _on_dates(sheet, name, date, days, seconds)
         sheet.account.not_used(f"{sheet.layout.source.name}: {sheet.layout.heading(date)}")
     else:
@@ -111,10 +100,10 @@ def _numbers(sheet: Sheet, name: str, hours: np.ndarray) -> Times:
 
 
 def _refuse_spreadsheet_dates(sheet: Sheet, name: str, hours: np.ndarray) -> None:
-    first, last = SERIAL_DATES
+    first, last = dates.SERIAL_DATES
 
     def all_in_range() -> bool:
-        parts = (read_hours(part, name, 1.0) for part in sheet.throughout([name]))
+        parts = (dates.read_hours(part, name, 1.0) for part in sheet.throughout([name]))
         return not any(np.any((x <= first) | (x >= last)) for x in parts)
 
     suspect = np.any(hours[:1] > first) and not sheet.layout.unit(name)
@@ -126,14 +115,14 @@ def _refuse_spreadsheet_dates(sheet: Sheet, name: str, hours: np.ndarray) -> Non
 
 
 def _clock_times(sheet: Sheet, name: str, seconds: np.ndarray, is_elapsed: bool = False) -> Times:
-    if date := date_column(sheet, name):
-        return _on_dates(sheet, name, date, read_days(sheet, date), seconds)
+    if date := dates.date_column(sheet, name):
+        return _on_dates(sheet, name, date, dates.read_days(sheet, date), seconds)
     if not is_elapsed:
         refuse_undated_clock(sheet, name, seconds)
     return Times(seconds / 3600, "elapsed")
 
 
-def _on_dates(sheet: Sheet, name: str, date: str, days: Days, seconds: np.ndarray) -> Times:
+def _on_dates(sheet: Sheet, name: str, date: str, days: dates.Days, seconds: np.ndarray) -> Times:
     hours = seconds / 3600
     remedy = (
         "Give the time on that row's date or, if these are elapsed hours, set "
@@ -151,12 +140,12 @@ def _on_dates(sheet: Sheet, name: str, date: str, days: Days, seconds: np.ndarra
 def _typed_stamps(
     sheet: Sheet, name: str, column: pa.ChunkedArray, bare_date: float | None
 ) -> Times:
-    local = stored_seconds(pc.local_timestamp(column) if column.type.tz else column)
-    if not np.any(local % DAY > 0) and _are_dates(sheet, name):
-        dates = sheet.labels(name)
-        dates = dates.renamed(pc.utf8_slice_codeunits(dates.texts, 0, len("2024-03-09")))
-        return _written_stamps(sheet, name, dates, bare_date)
-    offset = local - stored_seconds(column) if column.type.tz else None
+    local = dates.stored_seconds(pc.local_timestamp(column) if column.type.tz else column)
+    if not np.any(local % dates.DAY > 0) and _are_dates(sheet, name):
+        days = sheet.labels(name)
+        days = days.renamed(pc.utf8_slice_codeunits(days.texts, 0, len("2024-03-09")))
+        return _written_stamps(sheet, name, days, bare_date)
+    offset = local - dates.stored_seconds(column) if column.type.tz else None
     return _stamps(sheet, name, local, offset)
 
 
@@ -179,9 +168,9 @@ def _are_dates(sheet: Sheet, name: str) -> bool:
 
 
 def _written_stamps(sheet: Sheet, name: str, labels: Labels, bare_date: float | None) -> Times:
-    stamps = parse_stamps(labels.texts)
+    stamps = dates.parse_stamps(labels.texts)
     is_bare = labels.spread(stamps.is_bare_date)
-    seconds = calendar_days(sheet, name, labels, stamps)
+    seconds = dates.calendar_days(sheet, name, labels, stamps)
     seconds += np.where(is_bare, bare_date or 0, labels.spread(stamps.clock))
     remedy = "Write it as 2024-03-09 08:00."
     sheet.rows.refuse(labels.spread(stamps.has_no_year), name, "{} has no year", remedy, labels)
@@ -197,9 +186,11 @@ def _written_stamps(sheet: Sheet, name: str, labels: Labels, bare_date: float | 
 
 def _stamps(sheet: Sheet, name: str, local: np.ndarray, offset: np.ndarray | None) -> Times:
     """`local` is the time on the wall, and `offset` its lead on UTC where the row gives one."""
-    date = date_column(sheet, name)
+    date = dates.date_column(sheet, name)
     if name != "BIRTH" and _are_times_of_day(local, date):
-        day_zero = sheet.decide(f"day zero of {name}", lambda: np.nanmin(local) // DAY * DAY)
+        day_zero = sheet.decide(
+            f"day zero of {name}", lambda: np.nanmin(local) // dates.DAY * dates.DAY
+        )
         return _clock_times(sheet, name, np.round(local - day_zero))
     if date and name == "TIME":
         _refuse_other_dates(sheet, date, local)
@@ -217,17 +208,17 @@ def _stamps(sheet: Sheet, name: str, local: np.ndarray, offset: np.ndarray | Non
 def _are_times_of_day(local: np.ndarray, date: str | None) -> bool:
     """Whether the stamps' own date is only the one that a program gives to a bare time."""
     first, last = (extreme.reduce(local, initial=np.nan) for extreme in (np.fmin, np.fmax))
-    on_a_first_day = any(day <= first and last <= day + DAY for day in _FIRST_DAYS)
+    on_a_first_day = any(day <= first and last <= day + dates.DAY for day in _FIRST_DAYS)
     return last < _YEAR_1905 or (on_a_first_day and date is not None)
 
 
 def _refuse_other_dates(sheet: Sheet, date: str, local: np.ndarray) -> None:
     """A timestamp needs no date column, but must not contradict one."""
-    days, heading = read_days(sheet, date), sheet.layout.heading(date)
+    days, heading = dates.read_days(sheet, date), sheet.layout.heading(date)
     # Day numbers have no origin, so they can only keep step with the timestamps of their ID.
-    lead = pd.Series(local // DAY * DAY - days.seconds)
+    lead = pd.Series(local // dates.DAY * dates.DAY - days.seconds)
     out_of_step = lead > lead.groupby(sheet.rows.course).transform("min")
-    elsewhere = (local < days.seconds) | (local > days.seconds + DAY)
+    elsewhere = (local < days.seconds) | (local > days.seconds + dates.DAY)
     sheet.rows.refuse(
         np.where(days.has_year, elsewhere, out_of_step),
         "TIME",
@@ -267,10 +258,13 @@ class _Signs(NamedTuple):
     of_which_never_zero: int
 
 
-def unit_beside_dates(sheet: Sheet, name: str, date: str, days: Days) -> float:
+def unit_beside_dates(sheet: Sheet, name: str, date: str, days: dates.Days) -> float:
     """The seconds in one unit of the numbers beside the dates, or 0 if they are elapsed hours."""
     parts = sheet.throughout([name, date])
-    counts = [_signs(part, read_hours(part, name, 1.0), read_days(part, date)) for part in parts]
+    counts = [
+        _signs(part, dates.read_hours(part, name, 1.0), dates.read_days(part, date))
+        for part in parts
+    ]
     signs = _Signs(*np.sum(counts, axis=0))
     may_be_elapsed = date == "DATE" and "=" not in sheet.layout.heading(date)  # as in DATE=DROP
     if not days.has_year.any():
@@ -281,7 +275,7 @@ def unit_beside_dates(sheet: Sheet, name: str, date: str, days: Days) -> float:
         return 0
     if signs.fractional and not signs.over_one and not sheet.layout.unit(name):
         if days.is_serial.any():
-            return DAY
+            return dates.DAY
         remedy = f'Format them as h:mm or, if they are hours, say so: [units] {name} = "h".'
         sheet.refuse_column(name, "the numbers look like a spreadsheet's times of day", remedy)
         return 0
@@ -307,15 +301,15 @@ def _are_elapsed(sheet: Sheet, name: str, signs: _Signs) -> bool:
     return False
 
 
-def _signs(sheet: Sheet, hours: np.ndarray, days: Days) -> _Signs:
+def _signs(sheet: Sheet, hours: np.ndarray, days: dates.Days) -> _Signs:
     """A course's hours restart if no one starting time puts each of its rows on its own date.
 
     Elapsed hours do so too after a reset, but then they have been 0.
     """
     course, midnight = sheet.rows.course, days.seconds / 3600
     start = pd.Series(midnight - hours).groupby(course)
-    dates = pd.Series(midnight).groupby(course)
-    several = dates.max() > dates.min()
+    by_course = pd.Series(midnight).groupby(course)
+    several = by_course.max() > by_course.min()
     restarts = several & (start.max() - start.min() >= 24)
     return _Signs(
         rows=_count(~np.isnan(hours)),
@@ -334,7 +328,7 @@ def _count(which: np.ndarray) -> int:
     return int(np.count_nonzero(which))
 
 
-def running_on(sheet: Sheet, hours: np.ndarray, days: Days) -> np.ndarray:
+def running_on(sheet: Sheet, hours: np.ndarray, days: dates.Days) -> np.ndarray:
     """The rows that look like elapsed hours, as 24.5 for half past midnight does not.
 
     They are beyond the next day, or beyond 24 on a later date of a course that begins at 0.
@@ -371,10 +365,10 @@ def refuse_undated_hours(sheet: Sheet, name: str) -> None:
     def are_of_the_day() -> bool:
         suspects: list[bool] = []
         for part in sheet.throughout([name, date]):
-            hours = pd.Series(read_hours(part, name, 1.0)).groupby(part.rows.course)
-            dates = pd.Series(part.texts(date).categorical()).groupby(part.rows.course).nunique()
+            hours = pd.Series(dates.read_hours(part, name, 1.0)).groupby(part.rows.course)
+            distinct = pd.Series(part.texts(date).categorical()).groupby(part.rows.course).nunique()
             # The levels of a hospital extract have their dates in another table.
-            moves_on = dates > (1 if "DV" in sheet else 0)
+            moves_on = distinct > (1 if "DV" in sheet else 0)
             suspects += list(((hours.min() > 0) & (hours.max() <= 24))[moves_on])
         return 2 * sum(suspects) > len(suspects)
 
@@ -390,7 +384,7 @@ def _refuse_unread_date(sheet: Sheet, name: str, heading: str) -> None:
 def refuse_undated_clock(sheet: Sheet, name: str, seconds: np.ndarray) -> None:
     """Times of day that have no date would shuffle the days together."""
     course, courses = sheet.rows.course, len(sheet.rows.ids)
-    within_a_day = ~any_by(course, seconds > DAY, courses)[course]
+    within_a_day = ~any_by(course, seconds > dates.DAY, courses)[course]
     order = np.argsort(course, kind="stable")
     back = order[1:][(np.diff(seconds[order]) < 0) & (np.diff(course[order]) == 0)]
     if len(back) and "EVID" in sheet:

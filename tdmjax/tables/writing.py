@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyarrow import csv, parquet
 
 from tdmjax.errors import InputError
-from tdmjax.files import draft_of
+from tdmjax.files import temporary_for
 
 # Where a spreadsheet could start a cell, then what would make it a formula (or, for #, a comment).
 # Apostrophes already there get one more, so that reading can always take one away.
@@ -47,9 +47,9 @@ def write_table(chunks: Iterator[pd.DataFrame], out: Path) -> None:
     if out.suffix.lower() not in _WRITERS:
         raise InputError(f"{out}: the format is not known. End the name in .parquet or .csv.")
     tables = (pa.Table.from_pandas(chunk, preserve_index=False) for chunk in chunks)
-    with draft_of(out) as draft:
+    with temporary_for(out) as temporary:
         first = next(tables)
-        with _WRITERS[out.suffix.lower()](draft, first.schema) as writer:
+        with _WRITERS[out.suffix.lower()](temporary, first.schema) as writer:
             for table in chain([first], tables):
                 writer.write_table(table)
 

@@ -1,6 +1,7 @@
 """Simulated forecast grids, and their long form for plain pandas to check."""
 
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -131,7 +132,12 @@ def part_of(grid, at):
 
 def evaluated(grid, **options):
     plan = make_plan(EvaluationOptions(**options), grid.targets)
-    return evaluate(tally_of(grid, plan), plan)
+    return named(evaluate(tally_of(grid, plan), plan))
+
+
+def named(evaluation):
+    """The evaluation with each table as an attribute."""
+    return SimpleNamespace(**evaluation.tables, **evaluation._asdict())
 
 
 def long_form(grid):

@@ -12,6 +12,7 @@ from tests.evaluation.grids import (
     assert_same_tables,
     evaluated,
     long_form,
+    named,
     simulated_grid,
     small_grid,
     sweep_tally_of,
@@ -99,7 +100,7 @@ def test_a_sweep_in_several_grids_gives_the_numbers_of_a_study():
         )
         for at in (slice(0, 7), slice(7, None))
     ]
-    sweep, study = evaluate_sweep(sweep_tally_of(iter(grids), PLAN), PLAN), evaluated(grid)
+    sweep, study = named(evaluate_sweep(sweep_tally_of(iter(grids), PLAN), PLAN)), evaluated(grid)
     assert_same_tables(sweep, evaluate_sweep(sweep_tally_of([grid], PLAN), PLAN))
     for name, table in sweep.tables.items():
         assert_allclose(
@@ -112,7 +113,7 @@ def test_the_best_coefficient_is_scored_on_patients_who_did_not_choose_it():
     observed = np.full(300, 10.0)
     forecast = observed * random.lognormal(0, 0.3, (50, 300))
     grid = small_grid(observed, {flattened(float(at)): row for at, row in enumerate(forecast)})
-    result = evaluate_sweep(sweep_tally_of([grid], PLAN), PLAN)
+    result = named(evaluate_sweep(sweep_tally_of([grid], PLAN), PLAN))
     error, fold = (200 * (forecast - observed) / (forecast + observed)).T, np.arange(300) % 10
     held_out = np.concatenate([error[fold == k, rms(error[fold != k]).argmin()] for k in range(10)])
     best = result.best.iloc[0]

@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose
 from scipy import linalg, stats
 from statsmodels.formula.api import mixedlm
 
-from tdmjax.evaluation.mixed_model import ClusteredSums, fit_random_intercept
+from benchmarks.regression import sums_of_rows
+from tdmjax.evaluation.mixed_model import fit_random_intercept
 from tests.evaluation.grids import (
     METHODS,
     Variant,
@@ -20,7 +21,7 @@ from tests.evaluation.grids import (
 
 def fit(response, predictors, group):
     rows = np.column_stack([np.ones(len(response)), *predictors, response])
-    sums = ClusteredSums.of_rows(rows, pd.factorize(np.asarray(group))[0])
+    sums = sums_of_rows(rows, pd.factorize(np.asarray(group))[0])
     return fit_random_intercept(sums, range(len(predictors) + 1), len(predictors) + 1)
 
 

@@ -11,13 +11,13 @@ from tdmjax.errors import InputError
 from tdmjax.evaluation import forecast_table
 from tdmjax.settings.groups import EvaluationOptions
 from tdmjax.tables.account import Account
-from tests.evaluation.grids import assert_same_tables, evaluated, long_form, simulated_grid
+from tests.evaluation.grids import assert_same_tables, evaluated, long_form, named, simulated_grid
 
 OPTIONS = {"by": "WT,occasion", "bootstrap": 50}
 
 
 def scored(source, mapping=None, **options):
-    return score_forecasts(source, EvaluationOptions(**options), mapping)[0]
+    return named(score_forecasts(source, EvaluationOptions(**options), mapping)[0])
 
 
 def written(tmp_path, text):

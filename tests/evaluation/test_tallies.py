@@ -82,7 +82,7 @@ def test_no_forecasts_give_empty_tables_with_every_column(tmp_path):
     for name, table in evaluate(Tally.load(tmp_path / "shard.npz"), plan).tables.items():
         assert table.empty
         assert table.dtypes.equals(full.tables[name].dtypes)
-    assert evaluate_sweep(sweep_tally_of([nothing], plan), plan).metrics.empty
+    assert evaluate_sweep(sweep_tally_of([nothing], plan), plan).tables["metrics"].empty
 
 
 @pytest.mark.parametrize("schemes", [["all"], ["all", "peak"]])

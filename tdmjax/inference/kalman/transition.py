@@ -23,8 +23,7 @@ from jaxtyping import Array, Bool, Float, Int
 from tdmjax.inference.kalman.observation import expected_reading
 from tdmjax.pk.case import Amounts, Case, Parameters, Samples, Steps
 from tdmjax.pk.events import by_compartment
-from tdmjax.pk.linear.solution import TIE_HOURS
-from tdmjax.pk.linear.timeline import FOREVER
+from tdmjax.pk.kinetics import FOREVER, TIE_HOURS
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import individual_parameters, walk, walk_between
 from tdmjax.pk.small_algebra import fusion_barrier

@@ -14,15 +14,8 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from tdmjax.inference.map import starts
 from tdmjax.inference.map.local import Descent, Fit, Problem, is_within, no_minimum
-from tdmjax.inference.map.starts import (
-    BasinChange,
-    Chains,
-    Task,
-    axis_predictions,
-    may_be_local,
-    nonlinearity,
-)
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import typical_eta
@@ -36,9 +29,9 @@ class _Search(NamedTuple):
     """`best` holds the objective and z at each coefficient, and `chains` how many are to run."""
 
     descent: Descent
-    task: Task
+    task: starts.Task
     chains: Int[Array, "..."]
-    change: BasinChange
+    change: starts.BasinChange
     best: Float[Array, "coef objective_and_eta ..."]
     evaluations: Int[Array, "..."]
 
@@ -59,29 +52,29 @@ def fit_map(
     if jnp.ndim(flat_coefs) == 0:
         return fit_map(model, case, jnp.reshape(flat_coefs, 1), optimizer).single()
     coefs, zero = jnp.asarray(flat_coefs, float), typical_eta(model, case)
-    on_axes = axis_predictions(model, case, zero)
+    on_axes = starts.axis_predictions(model, case, zero)
     problem = Problem.of(model, case, on_axes[0], coefs[-1], optimizer)
     used, unsolved = problem.case.levels.used, no_minimum(zero)
     none = jnp.zeros(case.fold.shape, jnp.int32)
     first = _Search(
         problem.start(zero),
-        Task(none, none, none),
+        starts.Task(none, none, none),
         none + used.any(axis=0),
-        BasinChange(none, zero),
+        starts.BasinChange(none, zero),
         jnp.broadcast_to(unsolved, (len(coefs), *unsolved.shape)),
         none,
     )
-    chains = Chains(model, coefs, problem.kinks)
+    chains = starts.Chains(model, coefs, problem.kinks)
     found = lax.while_loop(
         lambda search: jnp.sum(search.task.chain < search.chains) > case.max_unfinished,
-        partial(_iteration, problem, coefs, chains, nonlinearity(on_axes, used)),
+        partial(_iteration, problem, coefs, chains, starts.nonlinearity(on_axes, used)),
         first,
     )
     return problem.fit(found.best, found.task.chain < found.chains, found.evaluations)
 
 
 def _iteration(
-    problem: Problem, coefs: Array, chains: Chains, departure: Array, search: _Search
+    problem: Problem, coefs: Array, chains: starts.Chains, departure: Array, search: _Search
 ) -> _Search:
     model, task, z = problem.model, search.task, search.descent.z
     iterate = problem.evaluate(search.descent, row_at(coefs, task.coef), task.iteration == 0)
@@ -94,7 +87,8 @@ def _iteration(
 
     met = is_within(model, found[1:] - known[1:], _SAME_MINIMUM) & (known[0] < jnp.inf)
     doubtful = (
-        may_be_local(model, problem.case, z, iterate.predictions, departure) | ~iterate.convex
+        starts.may_be_local(model, problem.case, z, iterate.predictions, departure)
+        | ~iterate.convex
     )
     if problem.kinks is not None:
         met &= problem.kinks.same_cell(z, known[1:])

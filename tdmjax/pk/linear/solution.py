@@ -11,13 +11,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from tdmjax.pk.case import Amounts, Parameters, Steps
-from tdmjax.pk.events import TICKS_PER_HOUR, by_compartment
+from tdmjax.pk.events import by_compartment
+from tdmjax.pk.kinetics import TIE_HOURS
 from tdmjax.pk.small_algebra import reciprocal
 
 _PERIPHERALS = (("Q", "V2"), ("Q3", "V3"))
-# A lagged dose that falls this close after a record counts as at that record, and precedes it.
-# The timeline may round that much of a lag away, and gives the dose no later step.
-TIE_HOURS = 2 / TICKS_PER_HOUR
 
 
 class Modes(NamedTuple):

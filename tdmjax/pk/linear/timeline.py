@@ -11,46 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tdmjax.pk.events import Events, Records, last_of_episode, to_ticks
+from tdmjax.pk.kinetics import FOREVER, MOST_STEPS, UNDOSED, Timeline, TooManySteps
 from tdmjax.runs import Index, spread
 
-FOREVER = 1e30
-"""The span of a reset, in hours."""
-
-NO_DOSE = -1
-MOST_STEPS = 1_000_000
-"""In one course. Each dose has a step for every event that comes while it may be going in."""
 # An infusion at constant steady state is one that began this many hours ago and is still running.
 LONG_AGO = 1e6
-
-
-class TooManySteps(Exception):
-    """The doses of the course that has this `record` overlap too much to simulate."""
-
-    def __init__(self, record: int) -> None:
-        self.record = record
-
-
-class Timeline(NamedTuple):
-    """The steps of many courses, end to end.
-
-    Attributes
-    ----------
-    event : the event at which the step starts.
-    dose : the event of its dose, or `NO_DOSE`.
-    since : hours from that dose to the start of the step.
-    span : hours that the step lasts.
-    opens : whether it is the first step of its dose.
-    superposed : whether it only adds its dose.
-    steady : whether it has been repeated for ever.
-    """
-
-    event: Index
-    dose: Index
-    since: np.ndarray
-    span: np.ndarray
-    opens: np.ndarray
-    superposed: np.ndarray
-    steady: np.ndarray
 
 
 def build_timeline(
@@ -61,7 +26,7 @@ def build_timeline(
         return _timeline(records, events, reach)
     timeline, kept = _timeline(records, events.only(~inert), reach), np.flatnonzero(~inert)
     return timeline._replace(
-        event=kept[timeline.event], dose=np.append(kept, NO_DOSE)[timeline.dose]
+        event=kept[timeline.event], dose=np.append(kept, UNDOSED)[timeline.dose]
     )
 
 
@@ -86,7 +51,7 @@ def _require_few_steps(events: Events, dose: Index, counts: Index) -> None:
 
 
 def _steps(event: Index, **fields: np.ndarray | float) -> Timeline:
-    idle = {"dose": NO_DOSE, "since": 0.0, "opens": False, "superposed": False, "steady": False}
+    idle = {"dose": UNDOSED, "since": 0.0, "opens": False, "superposed": False, "steady": False}
     filled = {name: np.broadcast_to(value, len(event)) for name, value in (idle | fields).items()}
     return Timeline(event, **filled)
 
