@@ -29,7 +29,7 @@ _LABELS = {
     "EGFR": "EGFR",
 }
 _AGE_BANDS = (0, 1, 2, 12, 18, 65, np.inf)
-_USUAL_INTERVALS = (4, 6, 8, 12, 18, 24, 36, 48)
+_USUAL_INTERVALS = (4, 6, 8, 12, 18, 24, 36, 48, 72, 168, 336, 504, 672)
 # Charted times stray from the schedule, so an interval counts as the nearest within this share.
 _STRAYING = 0.25
 _COLUMNS = ["section", "characteristic", "category", "n", "count", "percent", "median", "q1", "q3"]
@@ -37,6 +37,8 @@ _COLUMNS = ["section", "characteristic", "category", "n", "count", "percent", "m
 _Row = dict[str, Any]
 # An infusion of this many hours is continuous: its rate gives the daily dose.
 _CONTINUOUS = 12
+# A pause of under a tenth of an infusion's length does not end it.
+_BAG_CHANGE = 1.1
 
 
 def characteristics(cases: Cases, needed: Collection[str]) -> pd.DataFrame:
@@ -115,11 +117,11 @@ def _treatment(cases: Cases, levels: pd.DataFrame) -> Iterator[_Row]:
     yield _spread("First to last recorded dose (days)", (doses.max() - doses.min()) / 24)
 
 
-def _schedules(intervals: pd.Series) -> dict[str, np.ndarray]:
+def _schedules(intervals: pd.Series) -> dict[str, Any]:
     straying = np.abs(intervals.to_numpy()[:, None] / _USUAL_INTERVALS - 1)
     nearest = np.where(straying.min(axis=1) <= _STRAYING, straying.argmin(axis=1), -1)
     usual = {f"every {hours} h": nearest == i for i, hours in enumerate(_USUAL_INTERVALS)}
-    return usual | {"other": nearest < 0}
+    return usual | {"continuous": intervals == 0, "other": (nearest < 0) & (intervals > 0)}
 
 
 def _sampling(levels: pd.DataFrame) -> Iterator[_Row]:
@@ -155,8 +157,8 @@ def dosed_levels(cases: Cases) -> pd.DataFrame:
     """A row for each level that a study can use.
 
     `occasion` counts from 1 within the course. `since` is hours from the start of the dose before
-    the level, and `interval` hours between that dose and its neighbour. `daily_dose` is that dose
-    over that interval, in mg/day, and `WT` the latest weight in kg.
+    the level, and `interval` hours between that dose and its neighbour, or 0 if it is continuous.
+    `daily_dose` is that dose over that interval, in mg/day, and `WT` the latest weight in kg.
     """
     levels, records = cases.levels, cases.records
     source, clock = cases.events.source[levels.dose], cases.events.clock
@@ -164,7 +166,8 @@ def dosed_levels(cases: Cases) -> pd.DataFrame:
     interval = np.where(np.isinf(levels.interval), to_next, levels.interval)
     interval[interval <= 0] = np.nan
     hours, amount = infusion_hours(records)[source], records.amt[source]
-    constant = (hours >= _CONTINUOUS) | ((records.ss[source] > 0) & (records.ii[source] == 0))
+    constant = (_unbroken_hours(cases)[levels.dose] >= _CONTINUOUS) & (hours > 0)
+    constant |= (records.ss[source] > 0) & (records.ii[source] == 0)
     rate = np.divide(amount, hours, out=records.rate[source], where=hours > 0)
     columns = {
         "course": levels.course,
@@ -173,11 +176,20 @@ def dosed_levels(cases: Cases) -> pd.DataFrame:
         "level": levels.value,
         "censored": levels.cens != 0,
         "since": clock[levels.event] - clock[levels.dose],
-        "interval": np.where(constant, np.nan, interval),
+        "interval": np.where(constant, 0, interval),
         "daily_dose": 24 * np.where(constant, rate, amount / interval),
         "WT": covariate_in_force(cases, "WT")[levels.event],
     }
     return pd.DataFrame(columns)[levels.dosed]
+
+
+def _unbroken_hours(cases: Cases) -> np.ndarray:
+    """For each event, how long its infusion runs in all, since each change of rate is a new row."""
+    events = cases.events
+    hours = np.where(events.is_dose, infusion_hours(cases.records)[events.source], 0)
+    ends = pd.Series(events.clock + _BAG_CHANGE * hours).groupby(events.episode).cummax()
+    run = np.cumsum(~(events.clock <= ends.groupby(events.episode).shift()).to_numpy())
+    return np.bincount(run, hours)[run]
 
 
 def daily_doses(levels: pd.DataFrame) -> tuple[pd.DataFrame, str]:

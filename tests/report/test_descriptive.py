@@ -161,3 +161,20 @@ def test_censoring_does_not_make_a_true_model_look_wrong(plain):
     check = quick(cohort, plain).vpc.query("time < 1")
     assert check["n"].tolist() == [400] * 3
     assert check["observed"].between(check["low"], check["high"]).all()
+
+
+@pytest.mark.parametrize(
+    ("times", "amounts", "interval", "daily"),
+    [
+        ([0, 1, 9], [100, 800, 4000], "continuous", 2400),  # three bags, with no pause
+        ([0, 168, 336], [700] * 3, "every 168 h", 100),
+        ([0, 8, 16], [300] * 3, "every 8 h", 900),
+    ],
+)
+def test_the_regimen_is_named_and_gives_the_daily_dose(plain, times, amounts, interval, daily):
+    doses = pd.DataFrame({"TIME": times, "AMT": amounts, "RATE": 100})
+    levels = pd.DataFrame({"TIME": [times[1] + 7.5, times[2] + 20], "AMT": 0, "DV": 10})
+    result = quick(pd.concat([doses, levels]).sort_values("TIME").assign(ID=1), plain)
+    table = result.characteristics.set_index("characteristic")
+    assert table.loc["Interval at the first occasion", "category"] == interval
+    assert table.loc["Dose at the first occasion (mg/day)", "median"] == pytest.approx(daily)
