@@ -46,8 +46,8 @@ def _table(headings: Sequence[str], words: int, title: str | None = None) -> Tab
 
 def _estimate(row: Mapping[str, Any], name: str, sign: str = "") -> str:
     value, low, high = (row.get(name + part, float("nan")) for part in ("", "_low", "_high"))
-    interval = "" if isnan(low) else f" ({low:{sign}.1f}, {high:{sign}.1f})"
-    return "" if isnan(value) else f"{value:{sign}.1f}{interval}"
+    interval = "" if isnan(low) else f" ({low:{sign}z.1f}, {high:{sign}z.1f})"
+    return "" if isnan(value) else f"{value:{sign}z.1f}{interval}"
 
 
 def _opening(console: Console, manifest: Mapping[str, Any]) -> None:
@@ -127,11 +127,9 @@ def sweep(result: Any) -> None:
 
 
 def _metrics(console: Console, result: Any) -> None:
-    from tdmjax.report.selection import matched, named
-    from tdmjax.variants import VARIANT
+    from tdmjax.report.selection import named, with_differences
 
-    paired = matched(result.comparisons).drop(columns=["n", "patients"])
-    joined = named(result.metrics.merge(paired, "left", VARIANT))
+    joined = named(with_differences(result))
     headings = ["levels", "method", "n", "failed", "rBias %", "rRMSE %", "difference from MAP"]
     for model, metrics in joined.groupby("model", sort=False):
         table = _table(headings, 2, f"\n{model}, with 95% intervals")
@@ -157,15 +155,8 @@ def _schemes(console: Console, schemes: Any) -> None:
     rows = rows[rows["name"] == rows.groupby("model")["name"].transform("first")]
     if rows.empty:
         return
-    headings = [
-        "model",
-        "method",
-        "levels",
-        "n",
-        "difference from all",
-        "n",
-        "one level against two",
-    ]
+    pairings = ["n", "difference from all", "n", "one level against two"]
+    headings = ["model", "method", "levels", *pairings]
     table = _table(headings, 3, "\nrRMSE of each scheme, paired on the same forecasts")
     for row in rows.to_dict("records"):
         cells = ((f"{row[p + 'n']:,}", _difference(row, p)) for p in ("", "one_of_two_"))

@@ -31,6 +31,7 @@ from tdmjax.wording import Row, counted, listed, number, stated
 
 _MOST_NAMED = 4
 _BEST, _NOT_CLEARLY = "forecast best", "had the lowest rRMSE, but is not clearly the best"
+_CLEAR = "Every other ranked method was worse, with a paired 95% interval that excludes zero."
 # MAP leaves out the odd level that has no likelihood, which another method may count.
 _STRAY_LEVELS = 0.05
 _TRAININGS = {
@@ -58,19 +59,11 @@ def answer(result: Result) -> Answer:
 
 
 def _of_leading_model(result: Result, chosen: dict[str, str]) -> list[str]:
-    texts = (
-        _levels_and_training(result, chosen),
-        _flattening(result, chosen),
-        _one_level(result, chosen),
-    )
+    texts = (write(result, chosen) for write in (_levels_and_training, _flattening, _one_level))
     paragraphs = [text for text in texts if text]
     if paragraphs and result.metrics["model"].nunique() > 1:
         paragraphs[0] = f"What follows is for {chosen['model']}. {paragraphs[0]}"
     return paragraphs
-
-
-def _levels_and_training(result: Result, chosen: dict[str, str]) -> str:
-    return f"{earlier_levels(result, chosen)} {training(result, chosen['model'])}".strip()
 
 
 def _of_ranking(ranking: pd.DataFrame, result: Result) -> Answer:
@@ -88,16 +81,14 @@ def _of_ranking(ranking: pd.DataFrame, result: Result) -> Answer:
     if "rrmse_diff" not in ranking:
         caveat = "The methods were not ranked on shared levels, so their errors may not compare."
         return Answer(f"{who} had the lowest rRMSE.", [f"{scores} {caveat}"])
-    verdict, certainty = _verdict(top, competitors, ranking)
-    if (
-        len(where(ranking, model=top["model"], method=top["method"])) > 1
-        and top["name"] != top["method"]
-    ):
+    settings = where(ranking, model=top["model"], method=top["method"])
+    verdict, certainty = _verdict(top, competitors, settings)
+    if len(settings) > 1 and top["name"] != top["method"]:
         certainty += " Its setting was chosen on these same patients, which flatters it."
         if verdict == _BEST and _gain_fails_cross_validation(top, result):
             verdict = _NOT_CLEARLY
             certainty += " Cross-validated, it is not clearly better than MAP."
-    if saw_more(result, top, competitors):
+    if _saw_more(result, top, competitors):
         verdict = "had the lowest rRMSE, but saw more levels than the others"
         certainty += f" To compare it on equal information, add the method {CONVENTIONAL_ALL}."
     lead = f"{scores} {_margin(top, competitors, result)} {_if_fewer(top, result)}"
@@ -148,11 +139,10 @@ def _margin(top: Row, competitors: list[Row], result: Result) -> str:
 
     Of the competitors, those that saw the same levels as the leader come first.
     """
-    references = map_references(result)
-    reference = references[top["model"], top["name"], top["levels"]]
-    competitors = sorted(
-        competitors, key=lambda r: references[r["model"], r["name"], r["levels"]] != reference
-    )
+    on_all = _on_all_levels(result, top["levels"])
+    saw_all = (top["model"], top["name"]) in on_all
+    reference = CONVENTIONAL_ALL if saw_all else CONVENTIONAL
+    competitors = sorted(competitors, key=lambda r: ((r["model"], r["name"]) in on_all) != saw_all)
     own = [row for row in competitors if row["model"] == top["model"]]
     usual = [row for row in own if row["method"] == reference] or own
     beaten = [*usual[:1], *[row for row in competitors if row["model"] != top["model"]][:1]]
@@ -169,17 +159,15 @@ def _competitor(row: Row, top: Row) -> str:
     return f"that of the next model ({row['model']}, {row['name']})"
 
 
-def _verdict(top: Row, competitors: list[Row], ranking: pd.DataFrame) -> tuple[str, str]:
+def _verdict(top: Row, competitors: list[Row], settings: pd.DataFrame) -> tuple[str, str]:
     if any(pd.isna(row["rrmse_diff_low"]) for row in competitors):
         return "had the lowest rRMSE", "There are no intervals, so this order may be chance."
     close = [row for row in competitors if round(row["rrmse_diff_low"], 6) <= 0]
-    share = where(ranking, model=top["model"], method=top["method"])["share_best"].sum()
-    wins = f"The method came first in {int(100 * share + 1e-9)}% of resamples of the patients."
+    shares = settings["share_best"]
+    who = "At one setting or another, the method" if len(shares) > 1 else "The method"
+    wins = f"{who} came first in {int(100 * shares.sum() + 1e-9)}% of resamples of the patients."
     if not close:
-        clear = (
-            "Every other ranked method was worse, with a paired 95% interval that excludes zero."
-        )
-        return _BEST, f"{clear} {wins}"
+        return _BEST, f"{_CLEAR} {wins}"
     return _NOT_CLEARLY, f"{_ties(top, close)} {wins}"
 
 
@@ -272,18 +260,14 @@ def change(row: Row) -> str:
     return stated(row, "rrmse_diff", " points", "+.1f")
 
 
-def map_references(result: Result) -> dict[tuple[str, str, str], str]:
-    """By model, name and scheme, the MAP that saw the same levels as each variant."""
-    rows = named(result.comparisons).to_dict("records")
-    return {
-        (row["model"], row["name"], row["levels"]): (
-            CONVENTIONAL_ALL if row.get("reference") == CONVENTIONAL_ALL else CONVENTIONAL
-        )
-        for row in rows
-    }
+def _on_all_levels(result: Result, scheme: str) -> set[tuple[str, str]]:
+    """The model and name of each variant whose MAP is the one on all earlier levels."""
+    rows = named(where(result.comparisons, levels=scheme))
+    rows = rows[rows.filter(["reference"]).eq(CONVENTIONAL_ALL).any(axis=1)]
+    return set(zip(rows["model"], rows["name"], strict=True))
 
 
-def saw_more(result: Result, top: Row, competitors: list[Row]) -> bool:
+def _saw_more(result: Result, top: Row, competitors: list[Row]) -> bool:
     """Whether `top` saw more levels than the others, with no MAP on those levels among them."""
     if CONVENTIONAL_ALL in {row["method"] for row in (top, *competitors)}:
         return False
@@ -295,8 +279,8 @@ def saw_more(result: Result, top: Row, competitors: list[Row]) -> bool:
     return bool(fitted_more or (top["method"] in on_all and on_fewer))
 
 
-def earlier_levels(result: Result, chosen: dict[str, str]) -> str:
-    """What earlier levels gain by themselves, and which methods are measured net of that."""
+def _levels_and_training(result: Result, chosen: dict[str, str]) -> str:
+    """What earlier levels gain by themselves, and which methods saw them or were trained."""
     rows = matched(where(result.comparisons, **chosen))
     methods = list(where(rows, reference=CONVENTIONAL_ALL)["method"].unique())
     sentences = [
@@ -309,24 +293,24 @@ def earlier_levels(result: Result, chosen: dict[str, str]) -> str:
             f"The methods that see all earlier levels ({listed(methods)}) are measured against "
             f"{CONVENTIONAL_ALL}."
         )
-    return " ".join(sentences)
+    return " ".join([*sentences, *_trainings(result, chosen["model"])])
 
 
 def trained_here(result: Result, row: Row) -> bool:
     return _training(result, row["model"], row["method"]) in ("cross-fitted", "same cohort")
 
 
-def training(result: Result, model: str) -> str:
+def _trainings(result: Result, model: str) -> list[str]:
     """Which of a model's methods were trained, and on whom."""
     groups: dict[str, list[str]] = {}
     for method in where(scored(result), model=model)["method"].unique():
         if kind := _training(result, model, method):
             groups.setdefault(kind, []).append(method)
-    return " ".join(
+    return [
         f"The {listed(methods)} {'methods were' if methods[1:] else 'method was'} "
         f"{_TRAININGS[kind]}."
         for kind, methods in groups.items()
-    )
+    ]
 
 
 def _training(result: Result, model: str, method: str) -> str | None:

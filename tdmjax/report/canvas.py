@@ -28,6 +28,8 @@ TEXT, SMALL = 8.5, 7.5
 _LONGEST_LABEL = 34
 _INCHES_PER_LETTER = 0.072
 _LEGEND_LINE = 0.19
+# Times that span a greater ratio than this go on a log scale.
+_WIDEST_LINEAR = 12
 _SAVING: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "tdmjax",
@@ -38,6 +40,8 @@ _SAVING: Any = {
 
 Look: TypeAlias = dict[str, Any]
 """Keywords that say how matplotlib draws something."""
+_LEGEND: Look = {"frameon": False, "fontsize": SMALL + 0.5, "labelcolor": INK}
+_LEGEND |= {"handlelength": 1.7, "handletextpad": 0.5, "columnspacing": 1.5}
 
 
 class Style(NamedTuple):
@@ -131,7 +135,8 @@ def panels(
         starts = (left + column * (width + gaps[0]) for column in range(columns))
         boxes += [(x / WIDTH, bottom / height, width / WIDTH, own / height) for x in starts]
     if legend:
-        _add_legend(figure, labels, [key for _, key in legend], across)
+        keys = [key for _, key in legend]
+        figure.legend(keys, labels, loc="upper center", ncols=across, **_LEGEND)
     return figure, [_styled(figure.add_axes(box)) for box in boxes[:count]]
 
 
@@ -141,12 +146,6 @@ def _legend_columns(labels: list[str]) -> int:
         return max(len(labels), 1)
     lines = -(-len(labels) // max(int(WIDTH / (room_for(labels) + 0.45)), 1))
     return -(-len(labels) // lines)
-
-
-def _add_legend(figure: Figure, labels: list[str], keys: list[Artist], columns: int) -> None:
-    spacing: Look = {"handlelength": 1.7, "handletextpad": 0.5, "columnspacing": 1.5}
-    look: Look = {"frameon": False, "fontsize": SMALL + 0.5, "labelcolor": INK}
-    figure.legend(keys, labels, loc="upper center", ncols=columns, **spacing, **look)
 
 
 def _styled(axes: Axes) -> Axes:
@@ -160,7 +159,7 @@ def _styled(axes: Axes) -> Axes:
     axes.set_title("", y=1.0)
     box, (width, height) = axes.get_position(), axes.figure.bbox_inches.size  # type: ignore[union-attr]
     axes.xaxis.set_label_coords(0.5, -0.24 / (box.height * height))
-    axes.yaxis.set_label_coords(-0.36 / (box.width * width), 0.5)
+    axes.yaxis.set_label_coords(-0.45 / (box.width * width), 0.5)
     return axes
 
 
@@ -189,6 +188,17 @@ def set_ticks(axis: Any, positions: Sequence[float]) -> None:
     axis.set_major_locator(FixedLocator(list(positions)))
     axis.set_major_formatter(_plain_numbers())
     axis.set_minor_locator(NullLocator())
+
+
+def log_ticks(axis: Any) -> None:
+    low, high = axis.get_view_interval()
+    steps = [1, 2, 5] if high < 30 * low else [1, 3] if high < 1000 * low else [1]
+    decades = 10 ** np.arange(np.floor(np.log10(low)), np.log10(high))
+    set_ticks(axis, [tick for tick in np.outer(decades, steps).ravel() if low <= tick <= high])
+
+
+def needs_log_scale(times: Any) -> bool:
+    return 0 < times.min() < times.max() / _WIDEST_LINEAR
 
 
 def label_rows(axes: Axes, labels: Sequence[str], positions: Iterable[float]) -> None:

@@ -12,14 +12,14 @@ from tdmjax.registry import CONVENTIONAL, FLATTENED, KALMAN, SWEEPS, WEIGHTED
 from tdmjax.report import canvas
 from tdmjax.report.canvas import Look, Style, plain
 from tdmjax.report.selection import (
-    at_best_settings,
     by_name,
     focus,
+    one_for_each_method,
     scored,
     some,
-    table_of,
     where,
-    without_extremes,
+    with_enough_patients,
+    without_population,
 )
 from tdmjax.runner.result import Result
 from tdmjax.variants import SETTINGS, scheme_order
@@ -42,11 +42,7 @@ class _Setting(NamedTuple):
 
 
 _COEFFICIENT = _Setting(
-    "flat_coef",
-    "Flattening coefficient",
-    (FLATTENED, CONVENTIONAL),
-    WEIGHTED,
-    "learned weight",
+    "flat_coef", "Flattening coefficient", (FLATTENED, CONVENTIONAL), WEIGHTED, "learned weight"
 )
 _VARIANCE = _Setting(
     "process_variance", "Process variance (per day)", (KALMAN,), KALMAN, "the filter's own"
@@ -71,7 +67,8 @@ def setting_curve(result: Result, method: str, model: str | None = None) -> Figu
 
 
 def _curve(result: Result, chosen: dict[str, str], setting: _Setting) -> Figure:
-    rows, main, x = where(scored(result), model=chosen["model"]), chosen["levels"], setting.column
+    rows = with_enough_patients(where(scored(result), model=chosen["model"]), result)
+    main, x = chosen["levels"], setting.column
     grid = rows[rows["method"].isin(setting.methods)].dropna(subset=x).sort_values(x)
     some(grid if grid[x].nunique() > 2 else grid[:0], f"grid of {x}")
     learned = where(
@@ -131,25 +128,33 @@ def lead_time(result: Result, model: str | None = None, levels: str | None = Non
     looks = [_style(own.iloc[0], styles) for own in methods]
     legend = [(plain(own["name"].iloc[0]), s.key()) for own, s in zip(methods, looks, strict=True)]
     figure, axes = canvas.panels([2.3], 2, legend=legend)
-    shifts = 0.009 * rows["lead_time"].max() * (np.arange(len(methods)) - (len(methods) - 1) / 2)
+    times = rows["lead_time"] / 24
+    is_log = canvas.needs_log_scale(times)
+    shifts = 0.009 * (np.arange(len(methods)) - (len(methods) - 1) / 2)
     for panel, (name, text) in zip(axes, _ERRORS.items(), strict=True):
         for own, style, shift in zip(methods, looks, shifts, strict=True):
-            days = (own["lead_time"].to_numpy() + shift) / 24
+            days = own["lead_time"].to_numpy() / 24
+            days += shift * (days * np.log(times.max() / times.min()) if is_log else times.max())
             low, high = own[f"{name}_low"].to_numpy(), own[f"{name}_high"].to_numpy()
             panel.plot(*canvas.uprights(days, low, high), color=style.colour, lw=0.7, alpha=0.5)
             panel.plot(days, own[name].to_numpy(), linewidth=1.1, zorder=3, **style.marks())
-        panel.set_xlim(left=0)
+        if is_log:
+            panel.set_xscale("log")
+            canvas.log_ticks(panel.xaxis)
+        else:
+            panel.set_xlim(left=0)
         canvas.label(panel, "Lead time (days)", text)
     axes[0].axhline(0, color=canvas.MUTED, linewidth=0.6, zorder=1)
     return figure
 
 
 def _bands(result: Result, chosen: dict[str, str]) -> pd.DataFrame:
-    rows = at_best_settings(
-        where(table_of(result, "lead_time"), **chosen), result, 1, chosen["levels"]
+    """The table counts no patients, but a band with too few is the one without an interval."""
+    rows = with_enough_patients(one_for_each_method(result, "lead_time", **chosen), result)
+    needed = ["lead_time", "rrmse_low" if rows["rrmse_low"].notna().any() else "rrmse"]
+    return without_population(some(rows.dropna(subset=needed), "lead times")).sort_values(
+        "lead_time"
     )
-    rows = some(rows.dropna(subset=["lead_time", "rrmse"]), "lead times").sort_values("lead_time")
-    return without_extremes(rows)
 
 
 def _style(row: pd.Series, styles: dict[str, Style]) -> Style:

@@ -1,7 +1,5 @@
 """Figures of the data and of the model's fit to them."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -18,8 +16,6 @@ from tdmjax.runner.result import Result
 
 _LEVEL_COLOURS = {"peak": canvas.VERMILION, "mid": canvas.GREEN, "trough": canvas.BLUE}
 _MOST_PANELS = 8
-# Times that span a greater ratio than this go on a log scale.
-_WIDEST_LINEAR = 12
 # More points than this are drawn as an image, which keeps the file small.
 _MOST_VECTOR_POINTS = 500
 
@@ -69,20 +65,18 @@ def agreement(result: Result, model: str | None = None) -> Figure:
     rows = some(at_best_settings(sample, result, 1), "sample of forecasts")
     methods, styles = by_name(rows)[:_MOST_PANELS], canvas.method_styles(result.metrics["method"])
     columns = 3 if len(methods) in (1, 2, 3, 5, 6) else 4
-    figure, axes = _squares(len(methods), columns)
+    heights = [(canvas.WIDTH - 0.45) / columns - 0.32] * -(-len(methods) // columns)
+    figure, axes = canvas.panels(
+        heights, columns, gaps=(0.32, 0.62), count=len(methods), titled=True
+    )
     limits = _log_limits(rows)
     for i, (panel, own) in enumerate(zip(axes, methods, strict=True)):
         _cloud(panel, own, limits, styles[own["method"].iloc[0]].colour)
         x = "Observed (mg/L)" if i + columns >= len(methods) else ""
         y = "" if i % columns else "Forecast (mg/L)"
+        panel.tick_params(labelleft=bool(y))
         canvas.label(panel, x, y, plain(own["name"].iloc[0], 72 // columns))
     return figure
-
-
-def _squares(count: int, columns: int) -> tuple[Figure, list[Axes]]:
-    side = (canvas.WIDTH - 0.45) / columns - 0.32
-    heights = [side] * -(-count // columns)
-    return canvas.panels(heights, columns, gaps=(0.32, 0.62), count=count, titled=True)
 
 
 def _log_limits(rows: pd.DataFrame) -> tuple[float, float]:
@@ -103,13 +97,7 @@ def _cloud(axes: Axes, rows: pd.DataFrame, limits: tuple[float, float], colour: 
     axes.plot(limits, limits, color=canvas.MUTED, linewidth=0.7)
     axes.set(xscale="log", yscale="log", xlim=limits, ylim=limits)
     for axis in (axes.xaxis, axes.yaxis):
-        canvas.set_ticks(axis, _log_ticks(*limits))
-
-
-def _log_ticks(low: float, high: float) -> Sequence[float]:
-    steps = [1, 2, 5] if high < 30 * low else [1, 3] if high < 1000 * low else [1]
-    decades = 10 ** np.arange(np.floor(np.log10(low)), np.log10(high))
-    return [tick for tick in np.outer(decades, steps).ravel() if low <= tick <= high]
+        canvas.log_ticks(axis)
 
 
 def etas(result: Result, model: str | None = None) -> Figure:
@@ -185,9 +173,9 @@ def _percentiles(axes: Axes, rows: pd.DataFrame) -> None:
         )
         axes.plot(own["time"].to_numpy(), own["observed"].to_numpy(), **_observed(percentile))
     axes.set(xlim=(0, None), ylim=(0, top))
-    if 0 < (first := rows["time"].min()) < rows["time"].max() / _WIDEST_LINEAR:
-        axes.set(xscale="log", xlim=(first / 1.6, edges[-1]))
-        canvas.set_ticks(axes.xaxis, _log_ticks(*axes.get_xlim()))
+    if canvas.needs_log_scale(rows["time"]):
+        axes.set(xscale="log", xlim=(rows["time"].min() / 1.6, edges[-1]))
+        canvas.log_ticks(axes.xaxis)
 
 
 def _bin_edges(bins: pd.DataFrame) -> np.ndarray:

@@ -16,12 +16,14 @@ from tdmjax.report.selection import (
     at_best_settings,
     focus,
     matched,
+    one_for_each_method,
     one_of_two,
     scored,
     some,
     table_of,
     where,
-    without_extremes,
+    with_enough_patients,
+    without_population,
 )
 from tdmjax.runner.result import Result
 from tdmjax.variants import SETTINGS, method_order, scheme_order
@@ -46,20 +48,20 @@ def forest(result: Result, model: str | None = None, levels: str | None = None) 
 
 
 def differences(result: Result, model: str | None = None) -> Figure:
-    """Differences from the MAP that saw the same levels, but for `population` and tiny rows."""
-    rows = where(table_of(result, "comparisons"), model=focus(result, model)["model"])
-    rows = without_extremes(matched(rows))
+    """Differences from the MAP that saw the same levels, but for `population`."""
+    rows = without_population(matched(table_of(result, "comparisons")))
     rows = rows.assign(starred=rows["reference"] == CONVENTIONAL_ALL)
     figure = _by_method(result, rows, model, _differences("MAP"))
-    if rows["starred"].any():
+    if where(rows, model=focus(result, model)["model"])["starred"].any():
         canvas.footnote(figure, f"* against {CONVENTIONAL_ALL}")
     return figure
 
 
 def schemes(result: Result, model: str | None = None) -> Figure:
     """A peak, a mid or a trough alone against two levels, paired on the same forecasts."""
-    rows = without_extremes(where(one_of_two(result), model=focus(result, model)["model"]))
-    return _by_method(result, rows, model, _differences("two levels"))
+    return _by_method(
+        result, without_population(one_of_two(result)), model, _differences("two levels")
+    )
 
 
 def _differences(reference: str) -> list[_Panel]:
@@ -83,17 +85,13 @@ def calibration(result: Result, model: str | None = None) -> Figure:
 
 def ranking(result: Result, levels: str | None = None) -> Figure:
     """Every model and method on the levels that all of them forecast, the best model first."""
-    scheme = focus(result, None, levels)["levels"]
-    rows = at_best_settings(where(table_of(result, "ranking"), levels=scheme), result, 1, scheme)
+    rows = one_for_each_method(result, "ranking", levels=focus(result, None, levels)["levels"])
     return _by_series(result, some(rows, "ranking").assign(row=rows["model"]))
 
 
 def strata(result: Result, model: str | None = None, levels: str | None = None) -> Figure:
     """rBias and rRMSE in each stratum of `by`."""
-    chosen = focus(result, model, levels)
-    rows = at_best_settings(
-        where(table_of(result, "strata"), **chosen), result, 1, chosen["levels"]
-    )
+    rows = one_for_each_method(result, "strata", **focus(result, model, levels))
     rows = some(rows[rows["n"] > 0], "strata")
     return _by_series(result, rows.assign(row=rows["by"] + " " + rows["stratum"]))
 
@@ -102,9 +100,8 @@ def _by_method(
     result: Result, rows: pd.DataFrame, model: str | None, panels: Sequence[_Panel]
 ) -> Figure:
     """A row for each method, in which the schemes differ by marker."""
-    rows = some(
-        at_best_settings(where(rows, model=focus(result, model)["model"]), result), "such scores"
-    )
+    rows = with_enough_patients(where(rows, model=focus(result, model)["model"]), result)
+    rows = some(at_best_settings(rows, result), "such scores")
     schemes = sorted(rows["levels"].unique(), key=scheme_order)[:_MOST_SERIES]
     colours = canvas.method_styles(result.metrics["method"])
     styles = [
@@ -118,11 +115,8 @@ def _by_method(
 
 def _by_series(result: Result, rows: pd.DataFrame) -> Figure:
     """Methods side by side in each row. One with a grid of settings is at its model's best."""
-    styles, fixed = (
-        canvas.method_styles(result.metrics["method"]),
-        rows.filter(SETTINGS).notna().any(axis=1),
-    )
-    tuned = fixed & ~rows["method"].isin(REFERENCES)
+    styles = canvas.method_styles(result.metrics["method"])
+    tuned = rows.filter(SETTINGS).notna().any(axis=1) & ~rows["method"].isin(REFERENCES)
     rows = rows.assign(
         series=rows["method"].where(~tuned, rows["method"] + ", best setting"),
         style=[

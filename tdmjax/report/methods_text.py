@@ -21,9 +21,7 @@ _CENSORED_TARGETS = {
 def methods_text(result: Result) -> list[str]:
     manifest = result.manifest
     forecasting = (
-        [chain(_data(manifest), _design(manifest)), chain(_methods(result), _unscored(result))]
-        if manifest["models"]
-        else []
+        [chain(_data(manifest), _design(manifest)), _methods(result)] if manifest["models"] else []
     )
     return [" ".join(sentences) for sentences in (*forecasting, _evaluation(result))]
 
@@ -39,13 +37,6 @@ def _data(manifest: Manifest) -> Iterator[str]:
         yield "Any patient with an invalid row was set aside."
     if settings["include"]:
         yield f"A course was included if it met {listed(settings['include'], 50)}."
-
-
-def _unscored(result: Result) -> Iterator[str]:
-    metrics, asked = result.metrics, result.manifest["settings"]["methods"]
-    scored = set(metrics["method"][metrics["n"] > 0])
-    if failed := [name for name in METHODS if name in asked and name not in scored]:
-        yield f"No forecast of {listed(failed, last='or')} could be scored."
 
 
 def _design(manifest: Manifest) -> Iterator[str]:
@@ -65,12 +56,11 @@ def _design(manifest: Manifest) -> Iterator[str]:
         f"{history[settings['history']]}, using {listed(settings['levels'], last='or')} levels."
     )
     if settings["levels"] != ["all"]:
+        first, last = settings["peak_window"]
         yield (
-            "A peak was drawn {:g} to {:g} h after an infusion ended, ".format(
-                *settings["peak_window"]
-            )
-            + f"a trough at most {settings['trough_window']:g} h before a dose was given or due, "
-            "and any other level was mid."
+            f"A peak was drawn {first:g} to {last:g} h after a dose or the end of its infusion, a "
+            f"trough at most {settings['trough_window']:g} h before a dose was given or due, and "
+            "any other level was mid."
         )
     during = {"updated": "updated as they were recorded", "frozen": "held at the last fitted level"}
     between = {"previous": "earlier", "next": "later"}[settings["covariate_timing"]]
@@ -86,7 +76,7 @@ def _design(manifest: Manifest) -> Iterator[str]:
 
 def _methods(result: Result) -> Iterator[str]:
     manifest, settings = result.manifest, result.manifest["settings"]
-    methods = {*settings["methods"], *result.metrics["method"]}
+    methods = set(result.metrics["method"][result.metrics["n"] > 0])
     yield from (module_of(name).describe(name, manifest) for name in METHODS if name in methods)
     if own := [name for name in settings["methods"] if name not in METHODS]:
         yield f"The study's authors supplied {listed(own)}."
@@ -95,6 +85,8 @@ def _methods(result: Result) -> Iterator[str]:
         yield f"The MAP objective {term} the logarithm of the residual variance."
     if settings["average_models"]:
         yield "Models were also averaged, and selected, by the marginal likelihood of past levels."
+    if failed := [name for name in METHODS if name in {*settings["methods"]} - methods]:
+        yield f"No forecast of {listed(failed, last='or')} could be scored."
 
 
 def _evaluation(result: Result) -> Iterator[str]:

@@ -4,6 +4,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,47 +13,36 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from tdmjax.diagnostics.vpc import REPLICATES
+from tdmjax.evaluation.bootstrap import FEWEST_PATIENTS
 from tdmjax.registry import CONVENTIONAL_ALL, FLATTENED, KALMAN, POPULATION, SWEEPS, UNRANKED
 from tdmjax.report import curves, diagnostics, forests, tables
 from tdmjax.report.answer import answer, trained_here
 from tdmjax.report.canvas import render
 from tdmjax.report.methods_text import methods_text
 from tdmjax.report.selection import (
-    FEWEST_LEVELS,
     NothingToShowError,
     at_best_settings,
     focus,
     matched,
     models_in_order,
+    one_for_each_method,
     one_of_two,
     optional,
     ranked_variants,
     table_of,
     where,
+    with_differences,
+    with_enough_patients,
 )
-from tdmjax.report.tables import (
-    AGAINST,
-    DIFFERENCES,
-    ERRORS,
-    LEVELS,
-    METHOD,
-    Cell,
-    Column,
-    Table,
-    by_scheme,
-    tabulate,
-)
+from tdmjax.report.tables import DIFFERENCES, ERRORS, LEVELS, METHOD, Table, by_scheme, tabulate
 from tdmjax.runner.result import Result
 from tdmjax.tables.writing import write_csv
-from tdmjax.variants import VARIANT
 from tdmjax.wording import Row, counted, grouped_notices
 
 _MOST_SUMMARISED = 12
-_COEFFICIENT = "the flattening coefficient, where 1 is conventional MAP"
-_LEFT_OFF = (
-    f"The population method, which fits no level, and estimates from under {FEWEST_LEVELS} levels "
-    "are left off where there are others."
-)
+_FEW = f"Estimates from under {FEWEST_PATIENTS} patients are left off, if the cohort has more."
+_LEFT_OFF = f"The population method, which fits no level, is not drawn beside others. {_FEW}"
+_UNPAIRED = "One level cannot be compared with two: too few patients are known to have had both."
 # Named one by one, so that no table of patients can ever be among them.
 _SHARED_TABLES = (
     "metrics comparisons schemes best failures ranking strata lead_time regression "
@@ -110,22 +100,19 @@ def summary(result: Result) -> Table | None:
     if not result.metrics["n"].any():
         return None
     chosen = focus(result, None)
-    paired = matched(result.comparisons).drop(columns=["n", "patients"])
-    rows = at_best_settings(where(result.metrics, **chosen), result, 1).merge(
-        paired, "left", VARIANT
-    )
+    rows = with_enough_patients(where(with_differences(result), **chosen), result)
     caption = (
         f"Each method on every level that it forecast, with {chosen['model']} and "
         f"{by_scheme(chosen)}. {_intervals(result, 'Brackets')}Δ is paired with the MAP named "
-        "beside it. A fixed setting is the best on these same patients."
+        f"beside it. A fixed setting is the best on these same patients. {_FEW}"
     )
-    rows = rows[rows["n"] > 0].assign(unranked=lambda rows: rows["method"].isin(UNRANKED))
+    rows = at_best_settings(rows, result, 1).assign(unranked=lambda r: r["method"].isin(UNRANKED))
     rows = rows.sort_values(["unranked", "rrmse"]).head(_MOST_SUMMARISED)
 
-    def method(row: Row) -> Cell:
-        return Cell(row["name"], "trained here" if trained_here(result, row) else "")
+    def method(row: Row) -> tables.Cell:
+        return tables.Cell(row["name"], "trained here" if trained_here(result, row) else "")
 
-    columns = [Column("Method", method, False), LEVELS, *ERRORS, DIFFERENCES[1], AGAINST]
+    columns = [METHOD._replace(cell=method), LEVELS, *ERRORS, DIFFERENCES[1], tables.AGAINST]
     return tabulate(caption, rows, columns) if len(rows) > 1 else None
 
 
@@ -153,8 +140,8 @@ def _cohort(result: Result) -> Iterator[Element]:
     described, patients = table_of(result, "characteristics"), manifest["counts"]["patients_scored"]
     sampled = _sampled(result, "characteristics", patients)
     caption = (
-        f"The {counted(patients, 'patient')} with a scored forecast: their treatment and levels. "
-        "Each course that was scored counts once."
+        f"The {counted(manifest['counts']['courses_scored'], 'course')} with a scored forecast, of "
+        f"{counted(patients, 'patient')}: their treatment and levels. Each course counts once."
     )
     yield tables.characteristics(described, caption + sampled)
     caption = (
@@ -172,21 +159,10 @@ def _models(result: Result) -> Iterator[Element]:
     shared = f"on the {counted(ranked['n'].iloc[0], 'level')} that all of them forecast"
     caption = f"Models and methods {shared}, with {by_scheme(ranked.iloc[0])}. {_intervals(result)}"
     yield _picture(forests.ranking, result, caption)
-    behind = tables.estimate("Behind the first, points", "rrmse_diff")
-    columns = [
-        tables.figure("Rank", "rank"),
-        tables.words("Model", "model"),
-        METHOD,
-        *ERRORS,
-        behind,
-    ]
-    yield tabulate(
-        f"The ranking, {shared}.",
-        at_best_settings(ranked, result, 1),
-        columns,
-        "ranking",
-        folded=True,
-    )
+    place = [tables.figure("Rank", "rank"), tables.words("Model", "model"), METHOD]
+    columns = [*place, *ERRORS, tables.estimate("Behind the first, points", "rrmse_diff")]
+    rows = at_best_settings(ranked, result, 1)
+    yield tabulate(f"The ranking, {shared}.", rows, columns, "ranking", folded=True)
     yield f"Below, a figure of one model shows {models_in_order(result)[0]}. The tables cover all."
 
 
@@ -199,7 +175,7 @@ def _errors(result: Result) -> Iterator[Element]:
     caption = (
         f"Bias and error by method, with {chosen['model']}. {_intervals(result)}A negative rBias "
         "means forecasts that are too low. Each scheme has its own set of levels, so compare "
-        "schemes only by their paired differences."
+        f"schemes only by their paired differences. {_FEW}"
     )
     yield _picture(forests.forest, result, caption)
     counts = [LEVELS, tables.figure("Patients", "patients"), tables.figure("Failed", "failed")]
@@ -208,7 +184,10 @@ def _errors(result: Result) -> Iterator[Element]:
         yield tabulate(caption, rows, [METHOD, *counts, *ERRORS], "metrics", by_scheme, True)
     if "mpe" in metrics:
         rows, columns = where(metrics, levels=chosen["levels"]), [METHOD, *tables.OTHER_METRICS]
-        caption = f"Other metrics, with {by_scheme(chosen)}."
+        caption = (
+            "Other metrics, with {} levels fitted. Accuracy is the share of forecasts within "
+            "{accuracy_absolute:g} mg/L or {accuracy_relative:g}% of the level."
+        ).format(chosen["levels"], **result.manifest["settings"])
         yield tabulate(caption, rows, columns, "metrics", lambda row: row["model"], True)
 
 
@@ -224,7 +203,7 @@ def _differences(result: Result) -> Iterator[Element]:
     yield _picture(forests.differences, result, f"{caption} {_LEFT_OFF}")
     for model, own in _per_model(result, rows):
         caption, columns = f"Differences from MAP with {model}.", [METHOD, LEVELS, *DIFFERENCES]
-        yield tabulate(caption, own, [*columns, AGAINST], "comparisons", by_scheme, True)
+        yield tabulate(caption, own, [*columns, tables.AGAINST], "comparisons", by_scheme, True)
 
 
 def _schemes(result: Result) -> Iterator[Element]:
@@ -233,12 +212,13 @@ def _schemes(result: Result) -> Iterator[Element]:
         f"same method, where it could fit either. {_intervals(result)}An rRMSE right of zero "
         "favours two levels."
     )
-    yield _picture(forests.schemes, result, f"{caption} {_LEFT_OFF}")
+    if table_of(result, "schemes")["n"].any():
+        yield _picture(forests.schemes, result, f"{caption} {_LEFT_OFF}") or _UNPAIRED
     size = tables.estimate("Δ absolute error, points", "absolute_diff", "+.1f")
     columns = [METHOD, LEVELS, *DIFFERENCES, size]
     pairings = {
         "One level against two, with {}.": one_of_two(result),
-        "Each scheme against all levels, however many were fitted, with {}.": result.schemes,
+        "Each scheme against all levels, with {}, even where both fitted the same.": result.schemes,
     }
     for caption, rows in pairings.items():
         shown = at_best_settings(rows[(rows["n"] > 0) & (rows["method"] != POPULATION)], result)
@@ -251,18 +231,15 @@ def _settings(result: Result) -> Iterator[Element]:
     models = models_in_order(result)
     band = " The band is a 95% interval." if _intervals(result) else ""
     figures: dict[str, tuple[Callable[..., Figure], str, str]] = {
-        name: (
-            partial(curves.setting_curve, method=name),
-            sweep.column,
-            f"the {sweep.column} of {name}",
-        )
-        for name, sweep in SWEEPS.items()
+        name: (partial(curves.setting_curve, method=name), column, f"the {column} of {name}")
+        for name, column in ((name, sweep.column) for name, sweep in SWEEPS.items())
     }
-    figures[FLATTENED] = curves.coefficient_curve, "coefficient", _COEFFICIENT
+    flattening = "the flattening coefficient, where 1 is conventional MAP"
+    figures[FLATTENED] = curves.coefficient_curve, "coefficient", flattening
     figures[KALMAN] = curves.variance_curve, "variance", "the Kalman filter's process variance"
     for rank, model in enumerate(models if result.manifest["command"] == "sweep" else models[:1]):
         for draw, name, setting in figures.values():
-            caption = f"Error with {model} against {setting}.{band}"
+            caption = f"Error with {model} against {setting}.{band} Each scheme has its own levels."
             file = f"{name}_curve_{rank + 1}" if rank else f"{name}_curve"
             yield _picture(partial(draw, model=model), result, caption, file)
     yield tables.best(result.best, folded=len(result.best) > _MOST_SUMMARISED)
@@ -274,7 +251,7 @@ def _subgroups(result: Result) -> Iterator[Element]:
     caption = f"Error by time from the last fitted level to the forecast one, {setting}"
     caption += f"Methods are set slightly apart. {_LEFT_OFF}{_untimed(result, chosen)}"
     yield _picture(curves.lead_time, result, caption)
-    strata = at_best_settings(where(table_of(result, "strata"), levels=chosen["levels"]), result, 1)
+    strata = one_for_each_method(result, "strata", levels=chosen["levels"])
     crowded = len(strata[["by", "stratum"]].drop_duplicates()) > forests.MOST_ROWS
     which = f"the first {forests.MOST_ROWS} strata" if crowded else "each stratum"
     yield _picture(forests.strata, result, f"Error in {which}, {setting}")
@@ -298,7 +275,7 @@ def _agreement(result: Result) -> Iterator[Element]:
     yield _picture(diagnostics.agreement, result, caption + _sampled(result, "forecast_sample"))
     caption = (
         f"Calibration with {model}. A 90% forecast interval should hold 90% of measured levels. "
-        f"A lower continuous ranked probability score (CRPS) is better. {_intervals(result)}"
+        f"A lower continuous ranked probability score (CRPS) is better. {_intervals(result)}{_FEW}"
     )
     yield _picture(forests.calibration, result, caption)
 
@@ -308,7 +285,8 @@ def _regression(result: Result) -> Iterator[Element]:
         return
     yield (
         "Estimates are in percentage points. A method or a scheme is measured by its mean paired "
-        "difference, on forecasts that differ in nothing else, and so needs no adjustment. "
+        "difference, on forecasts that differ in nothing else, and so needs no adjustment. A "
+        "method's is pooled over the schemes, and a scheme's over the methods. "
         "Continuous terms come from mixed models with one row for each level and a random "
         "intercept for each patient: each unadjusted, and then the significant ones together. The "
         "95% intervals in brackets, and p, are robust to clustering by patient."
@@ -345,9 +323,9 @@ def write_report(result: Result, folder: Path) -> None:
     content = sections(result)
     for name in ("figures", "tables"):
         (folder / name).mkdir(parents=True, exist_ok=True)
-    for blocks in content.values():
-        for picture in (block for block in blocks if isinstance(block, Picture)):
-            (folder / "figures" / f"{picture.name}.svg").write_bytes(picture.svg)
+    for block in chain(*content.values()):
+        if isinstance(block, Picture):
+            (folder / "figures" / f"{block.name}.svg").write_bytes(block.svg)
     _write_tables(result, folder / "tables")
     (folder / "report.html").write_text(_page(result, content), "utf-8")
 

@@ -4,13 +4,13 @@ import numpy as np
 import pandas as pd
 
 from tdmjax.errors import InputError
+from tdmjax.evaluation.bootstrap import FEWEST_PATIENTS
 from tdmjax.registry import CONVENTIONAL, CONVENTIONAL_ALL, POPULATION
 from tdmjax.runner.result import Result
 from tdmjax.variants import SETTINGS, VARIANT, method_order, scheme_order, variant_name
 
 # With more settings than this, a method is shown at its best one, and the rest as a curve.
 _MOST_SETTINGS = 8
-FEWEST_LEVELS = 5
 
 
 class NothingToShowError(InputError):
@@ -102,6 +102,12 @@ def matched(comparisons: pd.DataFrame) -> pd.DataFrame:
     return rows[(rows["n"] > 0) & (rows["method"] != CONVENTIONAL)]
 
 
+def with_differences(result: Result) -> pd.DataFrame:
+    """`metrics`, with each variant's difference from its own MAP."""
+    paired = matched(result.comparisons).drop(columns=["n", "patients"])
+    return result.metrics.merge(paired, "left", VARIANT)
+
+
 def one_of_two(result: Result) -> pd.DataFrame:
     """Rows of `schemes`, with the differences of the forecasts that fitted one level of two."""
     rows = table_of(result, "schemes")
@@ -127,16 +133,23 @@ def at_best_settings(
     return named(rows[~_among(rows, crowded, keys) | _among(rows, best, keys)])
 
 
-def without_extremes(rows: pd.DataFrame) -> pd.DataFrame:
-    """Without what would dwarf the rest, if any: `population`, and rows of very few levels."""
-    rest = rows[(rows["method"] != POPULATION) & (rows["n"] >= FEWEST_LEVELS)]
+def one_for_each_method(result: Result, name: str, **chosen: str) -> pd.DataFrame:
+    """The `chosen` rows of a table, with each method at its best setting under their scheme."""
+    return at_best_settings(where(table_of(result, name), **chosen), result, 1, chosen["levels"])
+
+
+def with_enough_patients(rows: pd.DataFrame, result: Result) -> pd.DataFrame:
+    """An estimate from one or two patients has no interval, and would look the surest of all."""
+    fewest = min(FEWEST_PATIENTS, result.metrics["patients"].max())
+    return rows[rows.get("patients", rows["n"]) >= fewest]
+
+
+def without_population(rows: pd.DataFrame) -> pd.DataFrame:
+    """Its error would dwarf the rest, if there are any."""
+    rest = rows[rows["method"] != POPULATION]
     return rest if len(rest) else rows
 
 
 def _among(rows: pd.DataFrame, others: pd.DataFrame, keys: list[str]) -> np.ndarray:
-    def identities(frame: pd.DataFrame) -> list[tuple]:
-        columns = (frame[key].fillna(-1) if key in SETTINGS else frame[key] for key in keys)
-        return list(zip(*(column.tolist() for column in columns), strict=True))
-
-    known = set(identities(others))
-    return np.array([identity in known for identity in identities(rows)], bool)
+    joined = rows[keys].merge(others[keys].drop_duplicates(), "left", indicator=True)
+    return (joined["_merge"] == "both").to_numpy()

@@ -60,8 +60,14 @@ def words(heading: str, name: str) -> Column:
     return Column(heading, lambda row: Cell("" if pd.isna(row[name]) else str(row[name])), False)
 
 
-def figure(heading: str, name: str, form: str = ",.0f") -> Column:
-    return Column(heading, lambda row: Cell(number(row.get(name, float("nan")), form)))
+def figure(heading: str, name: str, form: str | None = ",.0f") -> Column:
+    """With no `form`, significant digits, since a drug's levels may be of any size."""
+
+    def cell(row: Row) -> Cell:
+        value = row.get(name, float("nan"))
+        return Cell("" if pd.isna(value) else number(value, form) if form else significant(value))
+
+    return Column(heading, cell)
 
 
 def estimate(heading: str, name: str, form: str = ".1f") -> Column:
@@ -79,7 +85,7 @@ DIFFERENCES = (
 )
 AGAINST = words("Against", "reference")
 OTHER_METRICS = [
-    figure(metric.heading, name, metric.form)
+    figure(metric.heading, name, None if "mg/L" in metric.heading else metric.form)
     for name, metric in METRICS.items()
     if name not in PAPER_METRICS
 ]
@@ -120,20 +126,12 @@ def flow(manifest: Mapping[str, Any]) -> pd.DataFrame:
     steps |= {f"Left out: {why}": sizes for why, sizes in cohort["left_out"].items()}
     steps["Used"] = cohort["used"]
     for what, count in counts["left_out"].items():
-        kind = what.partition("_")[0]
         if count:
-            steps[f"Of these, {what.replace('_', ' ')}"] = {
-                "courses" if kind == "courses" else "rows": count
-            }
-    steps["Levels forecast"] = {
-        "courses": counts["courses_forecast"],
-        "rows": counts["levels_forecast"],
-    }
-    steps["Levels scored"] = {
-        "patients": counts.get("patients_scored"),
-        "courses": counts.get("courses_scored"),
-        "rows": counts.get("levels_scored"),
-    }
+            kind = "courses" if what.startswith("courses") else "rows"
+            steps[f"Of these, {what.replace('_', ' ')}"] = {kind: count}
+    for step in ("forecast", "scored"):
+        kinds = {"patients": "patients", "courses": "courses", "rows": "levels"}
+        steps[f"Levels {step}"] = {key: counts.get(f"{kind}_{step}") for key, kind in kinds.items()}
     table = pd.DataFrame(
         list(steps.values()), columns=["patients", "courses", "rows"], dtype="Int64"
     )
@@ -160,13 +158,11 @@ def models(manifest: Mapping[str, Any]) -> Table | None:
 def regression(rows: pd.DataFrame, response: str, caption: str, folded: bool) -> Table | None:
     """The layout of the paper's Tables 2 and 3, with the robust intervals."""
     rows, keys = where(rows, response=response), ["variable", "term"]
-    own = where(rows, analysis="adjusted").drop(columns=["reference", "unit", "forecasts"])
+    # A paired difference is its own adjusted value.
+    own = where(rows[rows["reference"].isna()], analysis="adjusted")
     both = where(rows, analysis="unadjusted").merge(own, "left", keys, suffixes=("", "_adjusted"))
-    columns = [
-        Column("Term", _term, False),
-        *_analysis("Unadjusted", ""),
-        *_analysis("Adjusted", "_adjusted"),
-    ]
+    analyses = [*_analysis("Unadjusted", ""), *_analysis("Adjusted", "_adjusted")]
+    columns = [Column("Term", _term, False), *analyses]
     return tabulate(caption, both, columns, "regression", _variable, folded)
 
 
@@ -184,7 +180,7 @@ def _variable(row: Row) -> str:
 
 def _analysis(heading: str, suffix: str) -> list[Column]:
     def value(row: Row) -> Cell:
-        limits = interval({end: row[end + suffix] for end in ("low", "high")}, "", ".2f")
+        limits = interval({end: row[end + suffix] for end in ("low", "high")}, "", "+.2f")
         return Cell(number(row["estimate" + suffix], "+.2f"), limits)
 
     def p(row: Row) -> Cell:
@@ -208,13 +204,8 @@ def best(rows: pd.DataFrame, folded: bool) -> Table | None:
     def setting(row: Row) -> Cell:
         return Cell(row["name"], "end of grid" if row["at_edge"] else "")
 
-    columns = [
-        words("Fitted", "levels"),
-        Column("Best setting", setting, False),
-        *ERRORS,
-        DIFFERENCES[1],
-        AGAINST,
-    ]
+    chosen = [words("Fitted", "levels"), Column("Best setting", setting, False)]
+    columns = [*chosen, *ERRORS, DIFFERENCES[1], AGAINST]
     caption = (
         "The best fixed setting. Errors are cross-validated, and Δ is paired with the MAP that saw "
         "the same levels."

@@ -80,11 +80,35 @@ def test_a_notebook_can_show_a_result_and_its_figures(studied):
     assert "<svg" in figures.etas(studied)._repr_svg_()
 
 
-def test_a_difference_on_two_levels_does_not_set_the_scale(forecasts):
+@pytest.mark.parametrize("name", ["forest", "differences"])
+def test_an_estimate_from_three_patients_is_not_drawn(forecasts, name):
     table = forecasts({"conventional": 0.3, "mine": 0.2, "rare": 2.0})
-    table.loc[table.index[table["method"] == "rare"][2:], "forecast"] = np.nan
-    figure = figures.differences(tdmjax.score(table, bootstrap=0))
-    assert [text.get_text() for text in figure.axes[0].texts] == ["mine"]
+    table.loc[table.index[table["method"] == "rare"][9:], "forecast"] = np.nan
+    figure = getattr(figures, name)(tdmjax.score(table, bootstrap=0))
+    assert {text.get_text() for text in figure.axes[0].texts} - {"conventional"} == {"mine"}
+
+
+def test_a_cohort_of_three_patients_is_still_drawn(forecasts):
+    result = tdmjax.score(forecasts({"conventional": 0.3, "mine": 0.2}).query("id < 3"))
+    assert len(figures.forest(result).axes[0].texts) == 2
+
+
+def test_lead_times_of_months_do_not_shuffle_those_of_days(forecasts):
+    hours = np.tile([12.0, 36.0, 2400.0], 360)
+    table = forecasts(dict.fromkeys("abcdef", 0.3), lead_time=hours)
+    table.loc[table["id"] < 2, "lead_time"] = 60.0  # a band of two patients
+    axes = figures.lead_time(tdmjax.score(table, bootstrap=20)).axes[1]
+    days = np.array([line.get_xdata() for line in axes.lines[1::2]])
+    assert axes.get_xscale() == "log"
+    assert days == pytest.approx(np.tile([0.5, 1.5, 100], (6, 1)), rel=0.15)
+
+
+def test_levels_of_micrograms_leave_room_for_their_labels(forecasts, monkeypatch):
+    table = forecasts({"conventional": 0.3, "mine": 0.2})
+    table[["observed", "forecast"]] /= 50_000
+    figure = figures.agreement(tdmjax.score(table, bootstrap=0))
+    assert_legible(figure, monkeypatch)
+    assert not figure.axes[1].get_yticklabels()
 
 
 def test_differences_are_from_the_map_that_saw_the_same_levels(studied):

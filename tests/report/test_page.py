@@ -5,12 +5,14 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import tdmjax
 from tdmjax.report.answer import answer
 from tdmjax.report.methods_text import methods_text
+from tdmjax.report.page import sections
 
 
 def page(result):
@@ -139,6 +141,7 @@ def test_the_methods_paragraph_says_what_was_read_and_what_gave_no_forecast(stud
     assert "a prepared event table" in text
     assert "included if it met AGE>=0.25." in text
     assert "No forecast of weighted-flattened could be scored." in text
+    assert "neural network" not in text
 
 
 def test_the_answer_says_when_it_rests_on_fewer_levels_than_the_leader_forecast(forecasts):
@@ -182,6 +185,7 @@ def test_a_coefficient_that_leads_only_in_hindsight_is_not_called_best(forecasts
     result = tdmjax.score(table.assign(flat_coef=coefficient), medians="never")
     assert result.ranking.query("method == 'conventional'")["rrmse_diff_low"].item() > 0
     assert "not clearly the best" in answer(result).headline
+    assert "At one setting or another, the method came first" in answer(result).paragraphs[1]
 
 
 @pytest.mark.parametrize("sd", [0.4, 0.01])
@@ -207,3 +211,23 @@ def test_levels_without_a_lead_time_are_counted_under_its_figure(forecasts, tmp_
     assert "for want of a lead time: 30 levels" in page(result)
     drawn = tdmjax.figures.lead_time(result).axes[0].lines[1].get_xdata()
     assert drawn[0] == pytest.approx(3 * 12.5 / 24)
+
+
+def test_errors_of_micrograms_do_not_round_to_zero(forecasts, tmp_path):
+    table = forecasts({"x": 0.2}, observed=0.002, forecast=0.00323)
+    text = page(tdmjax.score(table, accuracy_absolute=0.001, out=tmp_path))
+    assert ">0.00123<" in text
+    assert "within 0.001 mg/L or 20%" in text
+
+
+def test_a_paired_difference_is_not_repeated_as_adjusted(studied):
+    (table,) = (t for t in sections(studied)["Regression"][1:] if "of relative" in t.caption)
+    assert "method" in set(studied.regression.query("analysis == 'adjusted'")["variable"])
+    rows = table.groups["Method, paired with conventional"]
+    assert not any(cell.text for row in rows for cell in row[3:])
+
+
+def test_the_page_says_when_one_level_cannot_be_compared_with_two(forecasts, tmp_path):
+    one = forecasts({"conventional": 0.3}, n_levels=1, time=np.arange(180.0))
+    table = pd.concat([one.assign(levels="all"), one.assign(levels="trough")])
+    assert "cannot be compared with two" in page(tdmjax.score(table, out=tmp_path))
