@@ -94,6 +94,13 @@ def test_check_prints_a_repeated_fault_a_few_times_whatever_its_cells(capsys):
     assert "and 37 more rows like these" in printed
 
 
+def test_the_problems_that_check_does_not_print_are_in_its_result(capsys):
+    checked = tdmjax.check(table({str(i): [dose(0, -1), level(5)] for i in range(150)}))
+    summaries.check(checked)
+    assert "problems` in Python lists them all" in capsys.readouterr().out
+    assert checked.problems.query("severity == 'error'")["row"].nunique() == 150
+
+
 def test_long_work_is_logged_where_there_is_no_terminal_and_short_work_is_not(monkeypatch, capsys):
     with progress.showing(None) as show:
         show("Reading", 0, None)
@@ -123,3 +130,5 @@ def test_notices_that_differ_only_in_the_model_are_given_once():
 def test_a_label_names_only_settings_that_results_have():
     with pytest.raises(tdmjax.InputError, match="put the value in the method's name"):
         tdmjax.Label("mine", depth=2)
+    assert tdmjax.Label("mine", flat_coef=2) != tdmjax.Label("mine", flat_coef=3)
+    assert tdmjax.Label("mine-2").method == "mine-2"

@@ -160,7 +160,7 @@ def _are_dates(sheet: Sheet, name: str) -> bool:
             return False
         if re.search("DATE(?!_?TIME)", plain_name(sheet.layout.heading(name))):
             return True
-        remedy = "If these are dates with no time, store them as dates."
+        remedy = "If these are only dates, add their times or, for covariates, store them as dates."
         sheet.rows.flag(np.array([0]), "every time in the table is midnight", remedy)
         return False
 

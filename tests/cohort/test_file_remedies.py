@@ -1,5 +1,8 @@
 """Each refusal of a file names a remedy, and following it gives the right cohort."""
 
+import io
+import re
+
 import pandas as pd
 import pytest
 
@@ -197,3 +200,53 @@ def test_the_remedies_for_a_join_work(read, refusal, tmp_path, rows, words):
     assert read(GOOD, join={"file": "more.csv"})[1].findings.flags["ID is not in more.csv"] == 1
     (tmp_path / "more.csv").write_text("ID,WT\n1,70\n")
     assert read(GOOD, join={"file": "more.csv"})[0].covariates["WT"].tolist() == [70, 70]
+
+
+def test_criteria_that_leave_no_course_can_be_widened(read, refusal):
+    assert "Widen the criteria" in refusal(NOTED.format(4, 4), include="X>9")
+    assert_right(read(NOTED.format(4, 4), include="X>3")[0])
+
+
+def test_a_source_of_another_kind_is_given_as_a_dataframe(read, refusal):
+    rows = [{"ID": 1, "TIME": 0, "AMT": 1250}, {"ID": 1, "TIME": 26, "DV": 8}]
+    assert "Give a path or a DataFrame" in refusal(rows)
+    assert_right(read(pd.DataFrame(rows))[0])
+
+
+def test_a_file_that_is_absent_or_cut_short_is_read_once_it_is_whole(read, refusal, tmp_path):
+    path = tmp_path / "cohort.parquet"
+    assert "Check the path" in refusal(path)
+    whole = pd.read_csv(io.StringIO(GOOD)).to_parquet()
+    path.write_bytes(whole[:-20])
+    assert "Check that it is whole" in refusal(path)
+    path.write_bytes(whole)
+    assert_right(read(path)[0])
+
+
+def test_a_hospital_table_is_given_its_own_name(read, refusal, tables):
+    extract = tables(doses="ID,TIME,AMT,DUR\n1,0,1250,1", levels="ID,TIME,DV\n1,26,8")
+    weights = pd.DataFrame({"ID": [1], "WT": 80})
+    assert re.search('"people" is not one of .*Rename it', refusal(extract | {"people": weights}))
+    assert "belong in the patients table" in refusal(extract | {"covariates": weights})
+    cohort, _ = read(extract | {"patients": weights})
+    assert_right(cohort)
+    assert cohort.covariates["WT"].tolist() == [80, 80]
+
+
+def test_midnights_are_given_their_times_or_stored_as_dates(read):
+    def remedies(source):
+        return [x.remedy for x in read(source)[1].findings.listed if "midnight" in x.message]
+
+    times = pd.to_datetime(["2024-03-09 08:00", "2024-03-10 10:00"])
+    table = pd.DataFrame({"ID": 1, "TIME": times, "AMT": [1250, None], "DV": [None, 8]})
+    assert "add their times" in remedies(table.assign(TIME=times.normalize()))[0]
+    assert not remedies(table)
+    assert_right(read(table)[0])
+    extract = {"doses": table[:1].drop(columns="DV"), "levels": table[1:].drop(columns="AMT")}
+    weights = pd.DataFrame({"ID": 1, "TIME": times[:1].normalize(), "WT": 70})
+    assert "store them as dates" in remedies(extract | {"covariates": weights})[0]
+    dated = extract | {"covariates": weights.assign(TIME=times[:1].date)}
+    assert not remedies(dated)
+    cohort, _ = read(dated)
+    # A weight of unknown hour is known for certain only when its day ends.
+    assert cohort.events["time"][cohort.covariates["WT"] == 70].iloc[0] == 16

@@ -218,3 +218,32 @@ def test_in_a_folder(tmp_path):
     with pytest.raises(InputError, match="Choose one of them"):
         tdmjax.check(tmp_path, out=tmp_path / "clean.txt")
     assert tdmjax.check(tmp_path, out=tmp_path / "clean.csv").passed
+
+
+# fmt: off
+LACKING = [
+    ("SEX", "Formulas see sex as FEMALE", "FEMALE", "SEX", "F", 1),
+    ("FEMALE", "or FEMALE as 0 or 1", "FEMALE", "FEMALE", 1, 1),
+    ("HD", "1 on haemodialysis", "HD", "HD", 1, 1),
+    ("CRCL", "measured creatinine clearance", "CRCL", "CRCL", 90, 90),
+    ("PMA", "Add it in weeks", "PMA", "PMA", 40 + 52.18 * 4, 248.72),
+    ("TIME", "Copy it into a column of another name", "HOURS", "HOURS", 3, 3),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize(("lacking", "words", "used", "column", "cell", "value"), LACKING)
+def test_a_column_that_a_model_lacks_is_added(check, lacking, words, used, column, cell, value):
+    text = "ID,TIME,AMT,DV,{}\n1,3,5,,{}\n"
+    assert words in check(text.format("X", 0), f'CL = "1 + {lacking}"').problems.to_csv()
+    found = check(text.format(column, cell), f'CL = "1 + {used}"')
+    assert found.passed
+    assert found.cohort.covariates[used].item() == pytest.approx(value)
+
+
+def test_a_coded_sex_gives_female_once_it_is_spelled_out(check):
+    text = "ID,TIME,AMT,DV,SEX\n1,0,5,,{}\n2,0,5,,{}\n"
+    assert '[values] SEX = { 1 = "M", 2 = "F" }' in " ".join(check(text.format(1, 2)).account.notes)
+    mapping = {"values": {"SEX": {"1": "M", "2": "F"}}}
+    for found in (check(text.format("M", "F")), check(text.format(1, 2), mapping=mapping)):
+        assert found.cohort.covariates["FEMALE"].tolist() == [0, 1]

@@ -138,7 +138,7 @@ def test_one_of_several_sheets_is_chosen_in_the_mapping(refusal, events, tmp_pat
 
 
 @pytest.mark.parametrize("hidden", ['table:number-rows-spanned="2"', 'calcext:value-type="error"'])
-def test_an_ods_sheet_is_read_unless_it_hides_something(refusal, events, tmp_path, hidden):
+def test_an_ods_sheet_is_read_unless_it_hides_something(book, refusal, events, tmp_path, hidden):
     def saved(attribute):
         cell = f'<table:table-cell office:value-type="string" {attribute}>'
         cell += "<text:p>{}</text:p></table:table-cell>"
@@ -152,3 +152,13 @@ def test_an_ods_sheet_is_read_unless_it_hides_something(refusal, events, tmp_pat
 
     assert events(saved(""))["rate"].tolist() == [250]
     assert "Save it as xlsx" in refusal(saved(hidden))
+    merged = book(HEADER, [1, 0, 500, 250], [None, 12, 500], merged=["A2:A3", "D2:D3"])
+    assert events(merged)["rate"].tolist() == [250, 250]
+
+
+def test_a_workbook_with_damaged_xml_is_read_once_it_is_saved_again(book, refusal, events):
+    calculated = {"<v />": "<v>250</v>"}
+    damaged = calculated | {"</worksheet>": "<undeclared:tag/></worksheet>"}
+    rows = HEADER, [1, 0, 500, "=C2/2"]
+    assert "Save it again as xlsx" in refusal(book(*rows, xml=damaged))
+    assert events(book(*rows, xml=calculated))["rate"].tolist() == [250]

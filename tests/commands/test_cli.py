@@ -5,6 +5,7 @@ import re
 import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -118,6 +119,50 @@ def test_bad_input_is_named_and_exits_with_2(run, example, tmp_path, change, opt
     assert status == 2
     assert message in printed
     assert not (tmp_path / "out" / "manifest.json").exists()
+
+
+STUDY = "study cohort.csv --methods population --no-report"
+PLOT = "plot cohort.csv --model le2014 --id 1 --methods population"
+
+
+@pytest.mark.parametrize(
+    ("refused", "words", "mended", "written"),
+    [
+        (
+            f"{STUDY} --model le2014",
+            "as in --out results",
+            "--out results",
+            "results/metrics.parquet",
+        ),
+        (f"{STUDY} le2014 --out a", "add --model", "--model le2013", "a/metrics.parquet"),
+        (
+            f"{STUDY} --model le2014 --out {'x' * 300}",
+            "Check the path",
+            "--out a",
+            "a/metrics.parquet",
+        ),
+        (PLOT, "as in --out patient.svg", "--out patient.svg", "patient.svg"),
+        (f"{PLOT} --out a.docx", "ends in .svg, .pdf or .png", "--out a.png", "a.png"),
+        ("simulate --patients 2", "--out cohort.parquet", "--out cohort.parquet", "cohort.parquet"),
+    ],
+    ids=["out", "model", "path", "picture", "ending", "simulate"],
+)
+def test_a_refused_command_runs_with_the_option_advised(
+    run, example, refused, words, mended, written
+):
+    pd.read_csv(example).query("ID <= 3").to_csv("cohort.csv", index=False)
+    status, printed = run(*refused.split())
+    assert status == 2 and words in printed
+    assert run(*refused.split(), *mended.split())[0] == 0
+    assert Path(written).stat().st_size
+
+
+def test_the_demo_keeps_its_tables_once_it_is_given_a_folder(run):
+    demo = ["demo", "--patients", 5, "--no-report"]
+    assert "Add --out FOLDER" in run(*demo)[1]
+    assert not list(Path().iterdir())
+    assert "Add --out FOLDER" not in run(*demo, "--out", "demo")[1]
+    assert pd.read_parquet("demo/metrics.parquet")["n"].any()
 
 
 def test_check_lists_problems_of_the_data_and_of_a_model(run, example):

@@ -319,26 +319,58 @@ def test_a_row_depends_on_no_other_patient_candidate_or_day_and_needs_no_new_com
     assert any("2 candidates are left out" in notice for notice in result.manifest["notices"])
 
 
+FILTER = {"method": "kalman"} | {f"kalman_{name}": value for name, value in STATIC.items()}
+WEIGHTLESS = parse_model(PLAIN.text.replace("WT", "70"))
+OTHER_DRUG = parse_model(WEIGHTLESS.text.replace("Vancomycin", "gentamicin"))
+
+
 @pytest.mark.parametrize(
-    ("model", "settings", "message"),
+    ("model", "refused", "message", "remedy"),
     [
-        ("xuan2004", {}, "(?s)doses: required.*gentamicin.*intervals: required.*infusion_hours"),
-        (parse_model(PLAIN.text.replace("WT", "70")), {}, "has no WT"),
-        (PLAIN, {"route": "oral"}, "has no depot"),
-        (PLAIN, {"dose_unit": "mg"}, "Give --doses"),
-        (PLAIN, {"doses": range(1, 300)}, "1,196 candidates"),
-        (PLAIN, {"days": 15}, "days: .* 14"),
-        (PLAIN, {"doses": "500,nan"}, "doses: "),
-        (PLAIN, {"infusion_hours": 30}, "longer than every interval"),
-        (PLAIN, {"target_trough": "20,10"}, "lower number first"),
-        (PLAIN, {"target_auc24": 400}, "two numbers"),
-        (PLAIN, {"kalman_trend": 0}, "Add --method kalman"),
-        (TWO_POINTS, {"doses": 100, "intervals": 1}, "longer than the lag"),
+        (OTHER_DRUG, {}, "(?s)doses: required.*gentamicin.*intervals: .*infusion_hours", {}),
+        (WEIGHTLESS, {}, "has no WT.*give --doses in mg", {}),
+        (PLAIN, {"route": "oral"}, "has no depot.*Use iv", {"route": "iv"}),
+        (PLAIN, {"dose_unit": "mg"}, "Give --doses", {}),
+        (PLAIN, {"doses": range(1, 300)}, "1,196 candidates.*Give fewer", {}),
+        (PLAIN, {"days": 15}, "days: .* 14", {"days": 14}),
+        (PLAIN, {"doses": "500,nan"}, "doses: ", {}),
+        (PLAIN, {"infusion_hours": 30}, "longer than every interval", {}),
+        (PLAIN, {"target_trough": "20,10"}, "lower number first", {"target_trough": "10,20"}),
+        (PLAIN, {"target_auc24": 400}, "two numbers", {"target_auc24": "400,600"}),
+        (PLAIN, {"kalman_trend": 0}, "Add --method kalman", FILTER),
+        (PLAIN, FILTER | {"half_life": 24}, "half_life: .*Remove it", {"half_life": None}),
     ],
 )
-def test_settings_that_cannot_be_honoured_are_refused(model, settings, message):
+def test_a_refused_setting_is_mended_as_advised(model, refused, message, remedy):
+    """Every remedy comes with one candidate. With no level, its median AUC24 is 1500 mg / CL."""
+    cohort = table({"a": [dose(0, DUR=1, DV=np.nan)]}, **{"WT": 70} if model is PLAIN else {})
     with pytest.raises(tdmjax.InputError, match=message):
-        tdmjax.regimens(table({"a": TREATED}), model, **settings)
+        tdmjax.regimens(cohort, model, **refused)
+    best = tdmjax.regimens(cohort, model, **refused | ONE_REGIMEN | remedy).best
+    assert best["auc24_median"].item() == pytest.approx(1500 / 4, rel=0.01)
+
+
+def test_doses_in_mg_per_kg_are_given_once_there_is_a_weight():
+    rows = tdmjax.regimens(table({"a": TREATED}, WT=80), WEIGHTLESS, days=0).regimens
+    assert_allclose(rows["dose"], 80 * rows["dose_per_kg"])
+
+
+def test_an_interval_within_the_lag_is_left_out():
+    cohort, settings = table({"a": [dose(0, CMT=1, DV=np.nan)]}), {"doses": 100, "days": 2}
+    with pytest.raises(tdmjax.InputError, match=r"longer than the lag\. Leave out the shorter"):
+        tdmjax.regimens(cohort, TWO_POINTS, intervals=[1, 24], **settings)
+    best = tdmjax.regimens(cohort, TWO_POINTS, intervals=[24], **settings).best
+    assert best["auc24"].item() == pytest.approx(70 * (0.4 / 3 + 0.6 / 5))
+
+
+def test_another_drug_is_told_of_vancomycins_target_until_it_has_its_own():
+    def is_told(**target):
+        notices = worked_example(**target).manifest["notices"]
+        return any("Give your own with --target-auc24" in notice for notice in notices)
+
+    assert is_told()
+    for name in QUANTITIES:
+        assert not is_told(**{f"target_{name}": (1, 50)})
 
 
 def test_the_command_says_everywhere_that_it_is_no_dosing_advice(tmp_path, monkeypatch):

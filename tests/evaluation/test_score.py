@@ -222,6 +222,7 @@ def test_forecasts_are_alike_in_every_container(tmp_path):
     ("bad", "words", "mended"),
     [
         ("id,dv,mine\n1,10,12", "Name the forecasts so", "id,dv,forecast\n1,10,12"),
+        ("id,dv,pred,mdv\n1,10,12,1", "Check the file", "id,dv,pred,mdv\n1,10,12,0"),
         ("id,dv,pred,cens\n1,10,12,2", "otherwise 0", "id,dv,pred,cens\n1,10,12,0"),
         ("id,dv,pred,lower,upper\n1,10,12,9,3", "Swap", "id,dv,pred,lower,upper\n1,10,12,3,9"),
         ("id,dv,obs,pred\n1,10,7,12", 'OBSERVED = "dv"', {"columns": {"OBSERVED": "dv"}}),
@@ -232,6 +233,13 @@ def test_the_remedy_for_a_forecast_table_works(tmp_path, bad, words, mended):
         scored(written(tmp_path, bad))
     text, mapping = (bad, mended) if isinstance(mended, dict) else (mended, None)
     assert scored(written(tmp_path, text), mapping).metrics.mpe[0] == pytest.approx(20)
+
+
+def test_forecasts_of_another_kind_are_given_as_a_dataframe():
+    rows = [{"id": 1, "observed": 10, "forecast": 12}]
+    with pytest.raises(InputError, match="Give a path or a DataFrame"):
+        scored(rows)
+    assert scored(pd.DataFrame(rows)).metrics.mpe[0] == pytest.approx(20)
 
 
 def test_levels_at_one_time_of_day_are_told_apart_by_their_dates():

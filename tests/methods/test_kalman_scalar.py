@@ -48,9 +48,18 @@ def test_unusable_variances_are_refused(variances):
 
 
 @pytest.mark.parametrize(
-    ("prior", "readings", "remedy"),
-    [(0.09, [0.3], "a mean and a variance"), ((0, 0.09), [[0.3], [0.2, 0.1]], "NaN where")],
+    ("refused", "words"),
+    [
+        ({0: 0.09}, r"Give both, as \(0, 0.09\)"),
+        ({1: [[0.3], [0.2, 0.1]]}, "NaN where a reading is absent"),
+        ({2: -0.3}, "the square of an SD"),
+        ({2: [0.09] * 3}, "for all readings, each kind or each reading"),
+        ({3: [0] * 3}, "for all transitions or for each"),
+    ],
 )
-def test_half_a_prior_and_ragged_readings_are_refused(prior, readings, remedy):
-    with pytest.raises(InputError, match=remedy):
-        scalar_filter(prior, readings, 0.04, 0.01)
+def test_each_refused_argument_works_when_given_as_advised(refused, words):
+    advised = dict(enumerate([(0, 0.09), [[0.3, np.nan], [0.2, 0.1]], [0.3**2] * 2, [0]]))
+    with pytest.raises(InputError, match=words):
+        scalar_filter(*(advised | refused).values())
+    # With equal variances and no drift, the mean is that of the prior's 0 and the readings.
+    assert_allclose(scalar_filter(*advised.values()).mean, [0.3 / 2, 0.6 / 4])

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tdmjax.errors import InputError
+from tdmjax.model.checks import MAX_ETAS
+from tdmjax.model.formula import MAX_DEPTH, MAX_LENGTH
 from tdmjax.model.load import load_model, parse_model
+from tdmjax.model.schema import MAX_LINES
 from tests.model.writing import individual, model_text, model_with, value_of
 
 BOTH = "CL = 0.09\nV = 0.04\n"
@@ -110,14 +113,100 @@ def test_each_remedy_gives_a_model():
         assert model_with(**mended).name == "test", message
 
 
+def etas(count):
+    names = [f"x{i}" for i in range(count)]
+    parameters = dict.fromkeys(names, 1) | {"CL": f"5 * max({', '.join(names)})"}
+    return model_text(parameters, "\n".join(f"{name} = 0.1" for name in names))
+
+
+def clearance(formula, rest="", **earlier):
+    return model_text(earlier | {"CL": formula}, rest=rest)
+
+
+def unused(count, formula):
+    return model_text({f"x{i}": formula for i in range(count)})
+
+
+PLAIN = model_text()
+ONES, EGFR = "+".join("1" * (MAX_DEPTH // 2 + 1)), "ckd_epi_2021(AGE, SCR, FEMALE)"
+MICROMOLAR = '[covariates]\nSCR = { unit = "umol/L" }'
+CRCL = "cockcroft_gault(60, 72, {}, 0) / 16"
+POINTS = """name = "test"
+parameters = { V = 50, CL = "k * V" }
+error = { log_sd = 0.15 }
+[support]
+probability = [0.5, 0.5]
+k = [0.05, 0.2]
+"""
+# A model's text, words of its refusal, and texts that follow its remedies. Each has a CL of 5.
+REWRITTEN = [
+    (clearance("5", **{'"a b"': 5}), "Use a letter, then", [clearance("a_b", a_b=5)]),
+    (clearance("1e999"), "one of ordinary size", [clearance("5e0")]),
+    (clearance("[5][0]"), "is not allowed. Formulas have", [clearance("5 if WT else 1")]),
+    (clearance("11 // 2"), "operator that is not allowed", [clearance("10 / 2")]),
+    (clearance("WT < 90 ? 5 : 6"), "cannot be read", [clearance("5 if WT < 90 else 6")]),
+    (clearance("zzz(25)"), "Choose from", [clearance("sqrt(25)")]),
+    (clearance("bmi(HT, WT) / 5"), "Write bmi(WT, HT)", [clearance("bmi(WT, HT) / 5")]),
+    (
+        clearance(f"5 + 0 * ({ONES}+{ONES})"),
+        "deep. Split it into lines",
+        [clearance("5 + 0 * (a + b)", a=ONES, b=ONES)],
+    ),
+    (
+        clearance(f"2.{'0' * (MAX_LENGTH - 9)} + 3.{'0' * 9}"),
+        "long. Split it into lines",
+        [clearance(f"a + 3.{'0' * 9}", a=f"2.{'0' * (MAX_LENGTH - 9)}")],
+    ),
+    (
+        clearance(CRCL.format("max(SCR, 60)"), MICROMOLAR),
+        "Pass SCR itself, or drop the declared unit",
+        [clearance(CRCL.format("SCR"), MICROMOLAR), clearance(CRCL.format("max(SCR, 60 / 88.4)"))],
+    ),
+    (unused(150, EGFR), "operations. Simplify it", [unused(1, EGFR)]),
+    (unused(MAX_LINES, 1), "lines. Simplify the model", [unused(MAX_LINES - 2, 1)]),
+    (etas(MAX_ETAS + 1), "etas. Simplify the model", [etas(MAX_ETAS)]),
+    (PLAIN.replace("[variances]", ""), "A model needs name, [parameters]", [PLAIN]),
+    (
+        model_text(rest="covariates = 1"),
+        "Write [covariates] on a",
+        [model_text(rest="[covariates]")],
+    ),
+    (POINTS.replace("0.5", "50"), "must sum to 1", [POINTS]),
+    (POINTS.replace("probability", "weight"), "give probability = [...]", [POINTS]),
+    (POINTS.replace(", 0.2]", "]"), "one value for each point", [POINTS]),
+    (POINTS.replace("V = 50", "V = 50, k = 0.1"), "also a line of [parameters]", [POINTS]),
+    (POINTS + "[variances]\nV = 0.1", "Remove it, or the tables of variances", [POINTS]),
+]
+
+
+@pytest.mark.parametrize(("bad", "words", "mended"), REWRITTEN, ids=[x[1] for x in REWRITTEN])
+def test_a_model_that_is_rewritten_as_advised_has_its_clearance(bad, words, mended):
+    with pytest.raises(InputError, match=re.escape(words)):
+        parse_model(bad)
+    for text in mended:
+        assert individual(parse_model(text), WT=81, HT=180, SCR=1)["CL"] == pytest.approx(5)
+
+
+def test_what_is_no_model_is_replaced_as_advised(tmp_path):
+    text = load_model("le2014").text
+    (good := tmp_path / "good.toml").write_text(text, "utf-8")
+    (tmp_path / "wide.toml").write_text(text, "utf-16")
+    (tmp_path / "cohort.csv").write_text("1,0,500,\n" * 10_000)
+    for bad, words, mended in [
+        ({"name": "le2014"}, "Give a library name, or the path", "le2014"),
+        ("lee2014", "Did you mean le2014", "le2014"),
+        (tmp_path / "wide.toml", "Save it as UTF-8", good),
+        (tmp_path, "Give a model file", good),
+        (tmp_path / "cohort.csv", "Is it a model file", good),
+    ]:
+        with pytest.raises(InputError, match=words):
+            load_model(bad)
+        assert load_model(mended).text == text
+
+
 def test_problems_are_listed_together_and_none_is_blamed_on_another():
     with pytest.raises(InputError, match=r"test\.toml has 3 problems"):
         model_with({"x": "WT^2", "CL": "bmi(x, HT)", "Q": 1}, error="")
-
-
-def test_a_missing_table_is_named():
-    with pytest.raises(InputError, match="variances: missing"):
-        parse_model(model_text().replace("[variances]", ""))
 
 
 @settings(derandomize=True, deadline=None, max_examples=300, database=None)
@@ -231,11 +320,6 @@ def test_absent_columns_are_named_with_the_model_and_a_remedy():
 def test_a_formula_that_reads_time_is_not_told_that_the_column_is_absent():
     with pytest.raises(InputError, match=r"column TIME: .* only covariates\. Copy it"):
         model_with({"CL": "5 + TIME / 100"}).require(["WT"], "cohort.csv")
-
-
-def test_a_dictionary_in_place_of_a_model_is_refused():
-    with pytest.raises(InputError, match="a dict is not a model"):
-        load_model({"name": "le2014"})
 
 
 def test_a_model_can_be_sent_to_another_process():

@@ -83,3 +83,15 @@ def test_a_leader_on_all_levels_without_a_map_is_said_to_have_seen_more(example)
 
     assert "saw more levels" in headline()
     assert "saw more levels" not in headline("conventional-all")
+
+
+def test_what_a_sweep_passes_over_for_its_gaps_is_ranked_by_a_study(example, tmp_path):
+    cohort = pd.read_csv(example).assign(SIZE=lambda rows: rows["WT"].where(rows["ID"] % 2 == 0))
+    text = tdmjax.load_model("le2014").text.replace('"le2014"', '"ours"')
+    (ours := tmp_path / "ours.toml").write_text(text.replace("WT", "SIZE"), "utf-8")
+    settings = {"model": ["le2014", ours], "methods": "flattened", "levels": "all", "report": False}
+    advice = answer(tdmjax.sweep(cohort, **settings)).paragraphs[-1]
+    assert "flattened with ours. A study ranks all of them" in advice
+    ranking = tdmjax.study(cohort, **settings).ranking
+    assert set(ranking["model"]) == {"le2014", "ours"}
+    assert ranking["n"].nunique() == 1

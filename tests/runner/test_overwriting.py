@@ -135,3 +135,9 @@ def test_the_remedies_for_a_file_work(out, message, mended):
 
 def test_a_file_is_no_result_folder():
     assert_refused("Give a folder", tdmjax.study, "cohort.csv", **QUICK, out="sites.csv")
+    assert len(tdmjax.study("cohort.csv", **QUICK, out="sites").forecasts)
+
+
+def test_a_mistyped_input_is_corrected():
+    assert_refused("Check the path", tdmjax.study, "cohrt.csv", **QUICK, out="out")
+    assert len(tdmjax.study("cohort.csv", **QUICK, out="out").forecasts)

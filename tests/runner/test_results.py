@@ -8,6 +8,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import tdmjax
+from tdmjax import figures
 from tdmjax.registry import METHODS
 
 QUICK = {"model": "le2014", "methods": "population", "report": False}
@@ -112,6 +113,38 @@ def test_a_result_never_reads_the_tables_of_one_that_differs_only_in_a_users_cod
     tdmjax.study(example, **settings | {"methods": [lambda model, case: 20.0]})
     with pytest.raises(tdmjax.InputError, match="has been replaced"):
         first.read("forecasts")
+
+
+def test_a_later_format_is_opened_by_a_later_release(example, tmp_path, monkeypatch):
+    written = tdmjax.study(example, **QUICK, out=tmp_path)
+    metrics, later = written.metrics, written.manifest["format_version"] + 1
+    (tmp_path / "manifest.json").write_text(
+        json.dumps(written.manifest | {"format_version": later})
+    )
+    with pytest.raises(tdmjax.InputError, match=f"format {later}, from a later tdmjax. Upgrade"):
+        tdmjax.load_result(tmp_path)
+    monkeypatch.setattr("tdmjax.runner.result.FORMAT_VERSION", later)
+    assert_frame_equal(tdmjax.load_result(tmp_path).metrics, metrics)
+
+
+def test_the_tables_that_a_result_offers_are_there(folder):
+    result = tdmjax.load_result(folder)
+    with pytest.raises(AttributeError, match=r"no table metric\. It has") as refusal:
+        _ = result.metric
+    offered = str(refusal.value).partition("It has ")[2].rstrip(".").split(", ")
+    assert set(offered) >= set(PROMISED)
+    for name in offered:
+        assert_frame_equal(getattr(result, name), pd.read_parquet(folder / f"{name}.parquet"))
+
+
+def test_a_figure_is_drawn_with_the_report_and_a_model_of_the_result(example):
+    with pytest.raises(tdmjax.InputError, match="unless given --no-report"):
+        figures.vpc(tdmjax.study(example, **QUICK))
+    result = tdmjax.study(example, **QUICK | {"report": True})
+    assert figures.vpc(result).axes
+    with pytest.raises(tdmjax.InputError, match=r"Choose from \['le2014'\]"):
+        figures.forest(result, model="le2013")
+    assert figures.forest(result, model="le2014").axes
 
 
 def test_a_table_in_memory_is_filtered_like_one_on_disk(example):

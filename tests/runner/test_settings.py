@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args, get_origin
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -59,6 +60,7 @@ def test_a_study_file_may_be_in_capitals(tmp_path):
         ({"histroy": "all"}, "Did you mean history", {"history": "all"}),
         ({"zzz": 1}, "Remove it", {}),
         ({"history": "some"}, "'last' or 'all', not some", {"history": "last"}),
+        ({"peak_window": "2,0.5"}, "such as 0.5,2", {"peak_window": "0.5,2"}),
         ({"by": "AGE:young"}, "Write it as AGE:1,2,12", {"by": "AGE:1,2,12"}),
         ({"by": "AGE,age:3"}, "Name each column once", {"by": "age:3"}),
     ],
@@ -81,6 +83,10 @@ def kalman(model, case):
     return 10.0
 
 
+def each_target(model, case):
+    return 10 + 0 * case.targets.time
+
+
 COHORT = pd.DataFrame(
     [
         (patient, time, amount, level, "a", 20, 5, 0.4)
@@ -101,10 +107,16 @@ BOTH = {"average_models": True, "model": "le2014,le2013", "methods": "convention
         ({"by": "WARD:1"}, "without cut points", {"by": "WARD"}),
         ({"by": f"WT:{str(list(range(200)))[1:-1]}"}, "Use fewer groups", {"by": "WT:10"}),
         ({"average_models": True}, "two models or more, and the method conventional", BOTH),
+        ({"model": "le2014,le2014.toml"}, "Change `name`", {"model": "le2014,renamed.toml"}),
+        ({"methods": lambda model, case: [1, 2, 3]}, "Return a forecast", {"methods": each_target}),
         ({"methods": kalman}, "name=", {"methods": tdmjax.method(kalman, name="mine")}),
     ],
 )
-def test_the_remedy_for_a_refused_study_works(refused, message, remedy):
+def test_the_remedy_for_a_refused_study_works(refused, message, remedy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = tdmjax.load_model("le2014").text
+    (tmp_path / "le2014.toml").write_text(text, "utf-8")
+    (tmp_path / "renamed.toml").write_text(text.replace('"le2014"', '"ours"'), "utf-8")
     settings = {"model": "le2014", "methods": "population", "levels": "all", "report": False}
     with pytest.raises(InputError, match=message):
         tdmjax.study(COHORT, **settings | refused)
@@ -115,3 +127,42 @@ def test_strata_that_a_sweep_refuses_come_from_a_study():
     with pytest.raises(InputError, match="Use study"):
         tdmjax.sweep(COHORT, "le2014", methods="population", by="WARD")
     assert len(tdmjax.study(COHORT, "le2014", methods="population", by="WARD").strata)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words", "remedy"),
+    [
+        (
+            {"methods": "weighted-flattened"},
+            "add the method flattened",
+            {"methods": "weighted-flattened,flattened"},
+        ),
+        (
+            {"methods": "kalman", "kalman_marker": "CRP"},
+            "Name another with --kalman-marker",
+            {"kalman_marker": "SCR"},
+        ),
+    ],
+)
+def test_a_notice_ends_when_its_advice_is_taken(settings, words, remedy):
+    def notices(settings):
+        result = tdmjax.study(
+            COHORT.assign(CRP=0), "le2014", levels="all", report=False, **settings
+        )
+        return " ".join(result.manifest["notices"])
+
+    assert words in notices(settings)
+    assert words not in notices(settings | remedy)
+
+
+def test_without_a_gpu_the_cpu_serves(monkeypatch):
+    def only_cpu(backend=None):
+        if backend == "gpu":
+            raise RuntimeError("Unknown backend")
+        return jax.devices("cpu")
+
+    monkeypatch.setattr(jax, "local_devices", only_cpu)
+    settings = {"methods": "population", "levels": "all", "report": False}
+    with pytest.raises(InputError, match="use --device cpu"):
+        tdmjax.study(COHORT, "le2014", **settings, device="gpu")
+    assert tdmjax.study(COHORT, "le2014", **settings, device="cpu").metrics["n"].item() == 2

@@ -2,11 +2,14 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
+from concurrent.futures import Future
+from importlib import metadata
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -18,6 +21,13 @@ from tdmjax.runner import shards
 SETTINGS = {"model": "le2014", "methods": "population,conventional,flattened", "report": False}
 SHARDED = SETTINGS | {"shard_rows": 400}
 KEYS = ["id", "method", "flat_coef", "levels", "target"]
+IN_PROCESS = {
+    "host": "127.0.0.1",
+    "dashboard_address": "127.0.0.1:0",
+    "worker_dashboard_address": "127.0.0.1:0",
+    "protocol": "tcp",
+    "processes": False,
+}
 
 
 @pytest.fixture(scope="module")
@@ -266,20 +276,82 @@ assert used == {{0, 1}}, used
     assert_same(tdmjax.load_result(tmp_path), whole)
 
 
-def test_an_encrypted_cluster_is_refused_without_certificates(example):
-    pytest.importorskip("distributed")
-    with socket.create_server(("127.0.0.1", 0)) as own:
-        address = f"tls://127.0.0.1:{own.getsockname()[1]}"
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+def test_an_encrypted_cluster_is_refused_until_there_are_certificates(example, whole, tmp_path):
+    dask, distributed = map(pytest.importorskip, ("dask", "distributed"))
+    key, cert = str(tmp_path / "key.pem"), str(tmp_path / "cert.pem")
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost"
+    subprocess.run([*request.split(), "-keyout", key, "-out", cert], check=True)
+    roles = {role: {"key": key, "cert": cert} for role in ("client", "scheduler", "worker")}
+    tls = {
+        "distributed.comm.tls": dask.config.get("distributed.comm.tls") | {"ca-file": cert} | roles
+    }
+    with dask.config.set(tls):
+        encrypted = IN_PROCESS | {"protocol": "tls", "security": distributed.Security()}
+    with distributed.LocalCluster(n_workers=1, **encrypted) as cluster:
+        settings = SETTINGS | {"scheduler": cluster.scheduler_address}
         with pytest.raises(tdmjax.InputError, match="TLS settings"):
-            tdmjax.study(example, **SETTINGS, scheduler=address)
+            tdmjax.study(example, **settings)
+        with dask.config.set(tls):
+            assert_same(tdmjax.study(example, **settings), whole)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The address of a cluster inside this process."""
+    distributed = pytest.importorskip("distributed")
+    with distributed.LocalCluster(n_workers=1, **IN_PROCESS) as cluster:
+        yield cluster.scheduler_address
+
+
+def test_a_cluster_serves_once_dask_is_installed(example, whole, cluster, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "distributed", None)
+        with pytest.raises(tdmjax.InputError, match='Install the "cluster" extra'):
+            tdmjax.study(example, **SETTINGS, scheduler=cluster)
+    extra = [x for x in metadata.requires("tdmjax") if re.search("extra == .cluster.", x)]
+    assert any(x.startswith("distributed") for x in extra)
+    assert_same(tdmjax.study(example, **SETTINGS, scheduler=cluster), whole)
+
+
+def test_a_wrong_address_is_corrected(example, whole, cluster):
+    with pytest.raises(tdmjax.InputError, match="Check the address"):
+        tdmjax.study(example, **SETTINGS, scheduler=cluster.replace("tcp:", "tpc:"))
+    assert_same(tdmjax.study(example, **SETTINGS, scheduler=cluster), whole)
+
+
+@pytest.mark.parametrize("failure", ["killed", "cancelled", "disconnected"])
+def test_a_run_whose_cluster_lost_a_shard_resumes(
+    example, whole, cluster, tmp_path, monkeypatch, failure
+):
+    from distributed import KilledWorker
+    from distributed.cfexecutor import ClientExecutor
+    from distributed.comm import CommClosedError
+
+    submit, submitted, lost = ClientExecutor.submit, [], Future()
+    if failure == "cancelled":
+        lost.cancel()
+    else:
+        killed = KilledWorker("shard", SimpleNamespace(address=cluster), 3)
+        lost.set_exception(killed if failure == "killed" else CommClosedError())
+
+    def losing_the_third(*arguments):
+        submitted.append(arguments[-1])
+        return lost if len(submitted) == 3 else submit(*arguments)
+
+    monkeypatch.setattr(ClientExecutor, "submit", losing_the_third)
+    settings = SHARDED | {"scheduler": cluster, "out": tmp_path}
+    with pytest.raises(tdmjax.InputError, match=r"lost a shard.*run the same command again"):
+        tdmjax.study(example, **settings)
+    before = len(submitted)
+    assert_same(tdmjax.study(example, **settings), whole)
+    assert min(submitted[before:]) == 2
 
 
 def test_a_cluster_without_workers_is_refused_until_it_has_one(example, whole, monkeypatch):
     distributed = pytest.importorskip("distributed")
     monkeypatch.setattr(shards, "_SECONDS_WITHOUT_WORKERS", 2)
-    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tcp"}
-    workers = {"processes": False, "worker_dashboard_address": "127.0.0.1:0"}
-    with distributed.LocalCluster(n_workers=0, **local, **workers) as cluster:
+    with distributed.LocalCluster(n_workers=0, **IN_PROCESS) as cluster:
         with pytest.raises(tdmjax.InputError, match="no workers"):
             tdmjax.study(example, **SETTINGS, scheduler=cluster.scheduler_address)
         cluster.scale(1)

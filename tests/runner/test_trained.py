@@ -90,9 +90,21 @@ def test_format_1_knows_any_other_model_by_its_name(cohort, trained, tmp_path):
         applied(cohort, "le2014", old)
 
 
-def test_a_file_that_is_absent_or_from_a_later_release_is_refused(cohort, trained, tmp_path):
-    with pytest.raises(tdmjax.InputError, match="cannot be read"):
-        applied(cohort, "le2014", later := tmp_path / "later.json")
-    later.write_text(json.dumps(json.loads(trained.read_text()) | {"version": 3}))
+def test_a_file_that_is_absent_or_changed_is_trained_again(cohort, trained, tmp_path):
+    with pytest.raises(tdmjax.InputError, match=r"cannot be read.*Check the path"):
+        applied(cohort, "le2014", file := tmp_path / "trained.json")
+    file.write_text(trained.read_text().replace('"trend"', '"drift"'))
+    with pytest.raises(tdmjax.InputError, match=r"has changed\. Train it again"):
+        applied(cohort, "le2014", file)
+    tdmjax.train(cohort, "le2014", **KALMAN, out=file, overwrite=True)
+    assert_frame_equal(*(applied(cohort, "le2014", x).forecasts for x in (file, trained)))
+
+
+def test_a_later_format_is_opened_by_a_later_release(cohort, trained, tmp_path, monkeypatch):
+    expected, document = applied(cohort, "le2014", trained), json.loads(trained.read_text())
+    document["version"] += 1
+    (later := tmp_path / "later.json").write_text(json.dumps(document))
     with pytest.raises(tdmjax.InputError, match="Upgrade tdmjax"):
         applied(cohort, "le2014", later)
+    monkeypatch.setattr("tdmjax.runner.training.VERSION", document["version"])
+    assert_frame_equal(applied(cohort, "le2014", later).forecasts, expected.forecasts)

@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
@@ -151,14 +152,55 @@ def test_every_library_model_can_be_simulated(name):
     assert set(load_model(name).covariates) - {"FEMALE"} <= set(cohort)
 
 
-def test_a_covariate_that_cannot_be_drawn_is_named(tmp_path):
-    with pytest.raises(InputError, match="ALBUMIN cannot be simulated"):
-        simulate(model=write_model(tmp_path, 'CL = "ALBUMIN / 10"\nV = 30'))
+@pytest.mark.parametrize(
+    ("refused", "words", "mended", "expected"),
+    [
+        ("ALBUMIN / 10", "ALBUMIN cannot be simulated", "35 / 10", lambda rows: 3.5),
+        ("ALBUMIN / 10", "or use only WT", "WT / 10", lambda rows: rows.WT / 10),
+        ("-WT", "check the ranges and formulas", "WT", lambda rows: rows.WT),
+        (
+            "1 - SCR",
+            "Bound it in the formula with max",
+            "max(1 - SCR, 0.1)",
+            lambda rows: np.maximum(1 - rows.SCR, 0.1),
+        ),
+    ],
+)
+def test_a_formula_that_cannot_be_simulated_is_mended(tmp_path, refused, words, mended, expected):
+    def simulated(formula):
+        model = write_model(tmp_path, f'CL = "{formula}"\nV = "0.7 * WT"')
+        return simulate(200, model=model, drift="none")
+
+    with pytest.raises(InputError, match=words):
+        simulated(refused)
+    cohort = simulated(mended)
+    assert_allclose(cohort.TRUE_CL, expected(cohort) * np.exp(cohort.TRUE_ETA_CL))
 
 
-def test_a_population_outside_the_models_ranges_is_refused():
-    with pytest.raises(InputError, match="hardly any simulated adults"):
-        simulate(model="frymoyer2014", population="adults")
+def test_a_population_outside_the_models_ranges_is_refused_and_another_serves():
+    with pytest.raises(InputError, match=r"hardly any simulated adults.*Choose another population"):
+        simulate(20, model="frymoyer2014", population="adults")
+    assert simulate(20, model="frymoyer2014", population="neonates").AGE.max() < 0.5
+
+
+def test_a_discrete_prior_gives_each_patient_one_whole_point_as_often_as_its_weight(tmp_path):
+    weights, points = np.array([0.2, 0.7, 0.1]), np.array([[0.05, 0.9], [0.1, 0.5], [0.3, 0.7]])
+    (model := tmp_path / "model.toml").write_text(
+        f'name = "own"\n[support]\nprobability = {weights.tolist()}\n'
+        f"cl = {points[:, 0].tolist()}\nv = {points[:, 1].tolist()}\n"
+        '[parameters]\nCL = "cl * WT"\nV = "v * WT"\n[error]\nlog_sd = 0.2'
+    )
+    cohort = simulate(2000, model=model, drift="none")
+    per_kg = cohort[["TRUE_CL", "TRUE_V"]].div(cohort.WT, axis="index")
+    at_point = np.isclose(per_kg.to_numpy()[:, None], points, rtol=1e-12, atol=0).all(axis=2)
+    counts = pd.DataFrame(at_point).groupby(cohort.ID).all().sum()
+    assert counts.sum() == 2000
+    assert stats.chisquare(counts, 2000 * weights).pvalue > 0.01
+    etas = cohort[["TRUE_ETA_cl", "TRUE_ETA_v"]]
+    assert_allclose(etas, np.log(per_kg) - weights @ np.log(points), atol=1e-12)
+    for first in cohort.ID.to_numpy()[at_point.argmax(axis=0)]:
+        rows = cohort[first == cohort.ID]
+        assert_allclose(rows.TRUE_CONC[rows.EVID == 0], integrated(rows)[rows.EVID == 0], rtol=1e-6)
 
 
 def test_simulating_leaves_jax_in_single_precision():
