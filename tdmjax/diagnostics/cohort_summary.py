@@ -9,6 +9,7 @@ import pandas as pd
 
 from tdmjax.engine.cases import Cases
 from tdmjax.engine.covariates import covariate_in_force
+from tdmjax.engine.timing import BAG_CHANGE
 from tdmjax.pk.events import infusion_hours
 from tdmjax.vocabulary import SCHEMES
 
@@ -37,8 +38,6 @@ _COLUMNS = ["section", "characteristic", "category", "n", "count", "percent", "m
 _Row = dict[str, Any]
 # An infusion of this many hours is continuous: its rate gives the daily dose.
 _CONTINUOUS = 12
-# A pause of under a tenth of an infusion's length does not end it.
-_BAG_CHANGE = 1.1
 
 
 def characteristics(cases: Cases, needed: Collection[str]) -> pd.DataFrame:
@@ -187,7 +186,7 @@ def _unbroken_hours(cases: Cases) -> np.ndarray:
     """For each event, how long its infusion runs in all, since each change of rate is a new row."""
     events = cases.events
     hours = np.where(events.is_dose, infusion_hours(cases.records)[events.source], 0)
-    ends = pd.Series(events.clock + _BAG_CHANGE * hours).groupby(events.episode).cummax()
+    ends = pd.Series(events.clock + BAG_CHANGE * hours).groupby(events.episode).cummax()
     run = np.cumsum(~(events.clock <= ends.groupby(events.episode).shift()).to_numpy())
     return np.bincount(run, hours)[run]
 

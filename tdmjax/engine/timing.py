@@ -18,7 +18,7 @@ from tdmjax.settings.groups import CaseOptions
 from tdmjax.vocabulary import ROUNDING_HOURS, SCHEMES
 
 # A pause of less than a tenth of an infusion's length is a change of bag, not a dosing interval.
-_BAG_CHANGE = 1.1
+BAG_CHANGE = 1.1
 # Rows that start this many hours apart, or less, are parts of one dose.
 _SAME_DOSE = 0.5
 # A dose that is not given counts as due until this share of the next interval has passed.
@@ -87,7 +87,7 @@ def time_levels(records: Records, events: Events, level: Index, options: CaseOpt
     peak = (
         dosed & (since - hours >= first - ROUNDING_HOURS) & (since - hours <= last + ROUNDING_HOURS)
     )
-    continuous = steady & (_BAG_CHANGE * hours >= ii) & (since <= _BAG_CHANGE * hours)
+    continuous = steady & (BAG_CHANGE * hours >= ii) & (since <= BAG_CHANGE * hours)
     trough = _is_trough(records, events, dose, level, options.trough_window)
     codes = [SCHEMES.index(name) for name in ("peak", "trough", "mid")]
 
@@ -112,7 +112,7 @@ def _is_trough(
     if not len(dose):
         return np.zeros(len(level), bool)
     start, tick = events.tick[dose], events.tick[level]
-    lasts = to_ticks(_BAG_CHANGE * infusion_hours(records))[events.source[dose]]
+    lasts = to_ticks(BAG_CHANGE * infusion_hours(records))[events.source[dose]]
     end = np.minimum(start + lasts, events.tick[last_of_episode(events, dose)])
     running_until = np.append(-1, np.maximum.accumulate(end))
     following = np.searchsorted(start, tick)  # a dose at the level's own time follows it

@@ -218,7 +218,7 @@ class ShardOptions(Options):
         None, ge=1, description="Rows of the cohort in each shard. Default: chosen for the device."
     )
     workers: int | None = Field(
-        None, ge=1, le=1024, description="Shards computed at once. Default: one for each core."
+        None, ge=1, le=1024, description="Shards computed at once. Default: one a core, up to 16."
     )
     scheduler: str | None = Field(
         None, description="Address of a Dask scheduler, whose workers then compute the shards."
