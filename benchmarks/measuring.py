@@ -13,6 +13,11 @@ from typing import Any, NamedTuple
 
 import pyarrow.dataset as ds
 
+from tdmjax.cohort.cohort import Cohort, join_shards
+from tdmjax.cohort.read import CohortSource, read_shards
+from tdmjax.settings.groups import ReadOptions
+from tdmjax.tables.account import Account
+
 # No setting of the engine was chosen on a cohort from this seed.
 SEED = 2027
 # The command on so many cores. It reports its own peak memory: the system's would include ours.
@@ -82,3 +87,9 @@ def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[Any, Cost]:
         answer = work()
         costs.append(Cost(time.process_time() - cpu, time.perf_counter() - wall))
     return answer, min(costs, key=lambda cost: cost.wall)
+
+
+def read_cohort(source: CohortSource, options: ReadOptions | None = None) -> tuple[Cohort, Account]:
+    """The whole cohort, and what became of each of its rows."""
+    account = Account()
+    return join_shards(list(read_shards(source, options or ReadOptions(), account))), account

@@ -22,8 +22,7 @@ import pandas as pd
 
 import tdmjax
 from benchmarks import baseline, nlmixr2
-from benchmarks.measuring import SEED, Bench, Cost, timed
-from tdmjax.cohort.read import read_cohort
+from benchmarks.measuring import SEED, Bench, Cost, read_cohort, timed
 from tdmjax.engine.backend import call, compilations, find_devices
 from tdmjax.engine.cases import forecast_cases
 from tdmjax.engine.histories import build_histories

@@ -11,7 +11,6 @@ SCHEMES: tuple[Scheme, ...] = get_args(Scheme)
 EXTRAVASCULAR, INTRAVENOUS = -1, -2
 """These stand in a record's `cmt` for a route, whose number depends on the model."""
 
-
 LEVEL, DOSE, OTHER, RESET, RESET_AND_DOSE = range(5)
 """The codes of EVID."""
 ROUNDING_HOURS = 1e-9

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from benchmarks import baseline, nlmixr2
-from tdmjax.cohort.read import read_cohort
+from benchmarks.measuring import read_cohort
 from tdmjax.commands.simulate import simulate
 from tdmjax.engine.cases import forecast_cases
 from tdmjax.engine.histories import build_histories

@@ -2,9 +2,7 @@
 
 import io
 import os
-import re
 import sys
-import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,12 +24,10 @@ app = typer.Typer(
 )
 
 CohortPath = Annotated[
-    Path,
-    typer.Argument(help="An event table, a folder of hospital tables, or a TOML study file."),
+    Path, typer.Argument(help="An event table, a folder of hospital tables, or a TOML study file.")
 ]
 # `--model a b c` leaves b and c as arguments.
 MoreModels = Annotated[list[str] | None, typer.Argument(hidden=True, metavar=" ")]
-_UNREADABLE = re.compile(r"Error reading persistent compilation cache entry for '(\w+)'")
 
 
 def main() -> None:
@@ -169,22 +165,3 @@ def keep_compiled_programs() -> None:
     if not hasattr(os, "getuid") or folder.stat().st_uid == os.getuid():
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
         os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-        _replace_damaged_entries(folder)
-
-
-def _replace_damaged_entries(folder: Path) -> None:
-    """JAX warns of an entry that was cut short and compiles again, but never writes over it.
-
-    The warning names only the function, so all of that function's entries are removed.
-    """
-    show = warnings.showwarning
-
-    def remove_or_show(message: Warning | str, *details: Any, **more: Any) -> None:
-        if unreadable := _UNREADABLE.match(str(message)):
-            for entry in folder.glob(f"{unreadable[1]}-*"):
-                entry.unlink(missing_ok=True)
-        else:
-            show(message, *details, **more)
-
-    warnings.filterwarnings("always", _UNREADABLE.pattern)
-    warnings.showwarning = remove_or_show  # type: ignore[assignment]

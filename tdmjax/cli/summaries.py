@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tdmjax.registry import CONVENTIONAL_ALL, FLATTENED, POPULATION, WEIGHTED
+from tdmjax.wording import grouped_notices
 
 _LISTED_PROBLEMS = 100
 _LISTED_PLACES = 3
@@ -70,8 +71,6 @@ def _opening(console: Console, manifest: Mapping[str, Any]) -> None:
 
 
 def _closing(console: Console, result: Any) -> None:
-    from tdmjax.wording import grouped_notices
-
     manifest = result.manifest
     cohort = manifest.get("cohort", {})
     lines = [

@@ -93,11 +93,6 @@ def courses_at(cohort: Cohort, chosen: np.ndarray) -> Cohort:
     )
 
 
-def select_courses(cohort: Cohort, keep: np.ndarray) -> Cohort:
-    """The courses where `keep` is true."""
-    return cohort if keep.all() else courses_at(cohort, np.flatnonzero(keep))
-
-
 def join_shards(shards: list[Cohort]) -> Cohort:
     """One cohort of all the shards, in order."""
     if len(shards) == 1:
@@ -123,9 +118,7 @@ def write_cohort(cohort: Cohort, path: Path | str) -> None:
     if suffix not in (".parquet", ".csv"):
         raise InputError(f"{path} ends in neither .parquet nor .csv. Choose one of them.")
     table = event_table(cohort)
-    with temporary_for(
-        path
-    ) as temporary:  # a CSV that was cut short would pass for a smaller cohort
+    with temporary_for(path) as temporary:  # a CSV cut short would pass for a smaller cohort
         if suffix == ".csv":
             write_csv(table, temporary, empty=".")
         else:

@@ -1,4 +1,4 @@
-"""Reading a cohort, whole or in shards."""
+"""Reading a cohort in shards."""
 
 import os
 from collections import deque
@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from tdmjax.cohort import event_table
-from tdmjax.cohort.cohort import Cohort, cohort_shards, join_shards, patient_keys, select_courses
+from tdmjax.cohort.cohort import Cohort, cohort_shards, courses_at, patient_keys
 from tdmjax.cohort.courses import check_courses, refuse_if_mostly_unlisted
 from tdmjax.cohort.covariates import derive_ages
 from tdmjax.cohort.hospital import read_hospital
@@ -33,23 +33,12 @@ CohortSource: TypeAlias = str | os.PathLike | pd.DataFrame | dict[str, Any]
 CohortArgument: TypeAlias = CohortSource | Cohort
 """What a command takes: a source, a TOML study file, or the cohort that `check` gave."""
 
-
 ROWS_PER_SHARD = 500_000
 NO_DOSE = (
     "no dose is left, so every prediction would be 0",
     "Check AMT and EVID. If `keep` took the doses, list the unwanted rows under `drop` instead.",
 )
 _EVENT_COLUMNS = "time clock evid amt rate dur addl ii ss cmt dv cens occ".split()  # noqa: SIM905
-
-
-def read_cohort(source: CohortSource, options: ReadOptions | None = None) -> tuple[Cohort, Account]:
-    """The whole cohort, and what became of each of its rows.
-
-    `source` is an event table (a file, a folder of Parquet files or a DataFrame) or hospital
-    tables (a folder, a workbook or a dict of DataFrames).
-    """
-    account = Account()
-    return join_shards(list(read_shards(source, options or ReadOptions(), account))), account
 
 
 def read_shards(
@@ -100,7 +89,7 @@ def valid_parts(
         account.set_aside.update(patients[invalid])
         steps = {INVALID: invalid} | failures(cohort, criteria, options.occasion_hours)
         keep = account.screen(cohort.courses["patient_key"].to_numpy(), rows, steps)
-        yield select_courses(cohort, keep)
+        yield cohort if keep.all() else courses_at(cohort, np.flatnonzero(keep))
     refuse_if_mostly_unlisted(account, source_name(source))
 
 

@@ -93,9 +93,7 @@ def demo(
 
 
 def _tables(
-    run: Run[StudySettings],
-    kind: type[StudyJob],
-    evaluator: Callable[[Tally, Plan], Evaluation],
+    run: Run[StudySettings], kind: type[StudyJob], evaluator: Callable[[Tally, Plan], Evaluation]
 ) -> tuple[dict[str, StoredTable], Conclusions]:
     settings, notices = run.settings, _notices(run.settings)
     sample = run.sample(forecast_cases)

@@ -165,12 +165,10 @@ def _levels(own: Cases, case: int) -> pd.DataFrame:
 
 def _roles(own: Cases, case: int, method: Method, scheme: str) -> np.ndarray:
     level, name = np.arange(own.end[case]), method.labels[0].method
-    fits = (
-        METHODS[name].fits if name in METHODS else "all" if method.needs.all_levels else "history"
+    fits = METHODS[name].fits if name in METHODS else None
+    oldest = {"none": own.cut, "recent": own.recent, "history": own.oldest()}.get(
+        fits or "", own.oldest(method.needs.all_levels)
     )
-    oldest = {"none": own.cut, "recent": own.recent, "history": own.oldest(), "all": own.first}[
-        fits
-    ]
     suits = (own.levels.scheme[level] == SCHEMES.index(scheme)) | (scheme == "all")
     fitted = suits & (level >= oldest[case])
     return np.select([level >= own.cut[case], fitted], ["forecast", "fitted"], "earlier")

@@ -33,10 +33,8 @@ def predict_at(
     """What `method` would forecast if the only target of one case were at each of `times`.
 
     They are hours since the course began, up to its last target. Each has the covariates of the
-    step that it falls in.
-    The last axis of the forecast runs
-    over them, and its first target is the one meant. Each time has a lane of an ordinary batch, so
-    every method has a curve, from the program that a study compiles.
+    step that it falls in. The last axis of the forecast runs over them. Each time has a lane of an
+    ordinary batch, so every method has a curve, from the program that a study compiles.
     """
     packer, parts = Packer(histories, method.needs), []
     for positions, block in blocks(packer, np.full(len(times), case), (), SIZINGS[device.platform]):

@@ -22,13 +22,10 @@ if TYPE_CHECKING:
 # The timeline may round that much of a lag away, and gives the dose no later step.
 TIE_HOURS = 2 / TICKS_PER_HOUR
 
-
 FOREVER = 1e30
 """The span of a reset, in hours."""
 
-
 UNDOSED = -1
-
 
 MOST_STEPS = 1_000_000
 """In one course. Each dose has a step for every event that comes while it may be going in."""

@@ -22,7 +22,6 @@ from tdmjax.units import STANDARD_COVARIATES
 
 FORMAT_VERSION = 1
 
-
 _PACKAGES = ("tdmjax", "jax", "optax", "numpy", "pandas", "pyarrow")
 # A run may be resumed with other values of these, since they change no number.
 _INCIDENTAL = ("out", "overwrite", "report", "workers", "scheduler", "device", "shard_rows")

@@ -30,10 +30,7 @@ class Result:
     """
 
     def __init__(
-        self,
-        tables: Mapping[str, StoredTable],
-        manifest: Manifest,
-        path: Path | None = None,
+        self, tables: Mapping[str, StoredTable], manifest: Manifest, path: Path | None = None
     ) -> None:
         self._tables, self.manifest, self.path = dict(tables), manifest, path
         self._as_loaded = json.dumps(manifest) if path else None

@@ -48,8 +48,7 @@ class ReadOptions(Options):
         "Default: mapping.toml inside a hospital folder.",
     )
     skip_invalid: bool = Field(
-        False,
-        description="Set aside the patients who have an invalid row, instead of stopping.",
+        False, description="Set aside the patients who have an invalid row, instead of stopping."
     )
     include: tuple[str, ...] = Field(
         (),
@@ -378,12 +377,8 @@ class SimulationOptions(Options):
         "the model exactly; or clearance falls suddenly in some of them.",
     )
     clearance_shift: float = Field(
-        1.0,
-        ge=0.1,
-        le=10,
-        description="Everyone's clearance is this multiple of the model's.",
+        1.0, ge=0.1, le=10, description="Everyone's clearance is this multiple of the model's."
     )
     dose_times: Literal["irregular", "scheduled"] = Field(
-        "irregular",
-        description="Doses are given up to an hour early or late, or on the hour.",
+        "irregular", description="Doses are given up to an hour early or late, or on the hour."
     )

@@ -18,7 +18,6 @@ from tdmjax.files import temporary_for
 # Apostrophes already there get one more, so that reading can always take one away.
 _START, _FORMULA = r"(^|[;\t\r\n])", r"([' ]*[=+\-@#])"
 
-
 _UNGUARDED = re.compile(_START + _FORMULA)
 
 

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 import tdmjax
-from tdmjax.cohort.read import read_cohort
+from benchmarks.measuring import read_cohort
 from tdmjax.errors import InputError
 from tdmjax.settings.groups import ReadOptions
 

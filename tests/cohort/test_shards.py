@@ -2,8 +2,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from benchmarks.measuring import read_cohort
 from tdmjax.cohort.cohort import join_shards
-from tdmjax.cohort.read import read_cohort, read_shards
+from tdmjax.cohort.read import read_shards
 from tdmjax.errors import InputError
 from tdmjax.settings.groups import ReadOptions
 from tdmjax.tables.account import Account

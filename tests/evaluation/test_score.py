@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from tdmjax.cohort.read import read_cohort
+from benchmarks.measuring import read_cohort
 from tdmjax.commands.score import score_forecasts
 from tdmjax.errors import InputError
 from tdmjax.evaluation import forecast_table

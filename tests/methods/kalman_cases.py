@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 
-from tdmjax.cohort.read import read_cohort
+from benchmarks.measuring import read_cohort
 from tdmjax.engine.cases import forecast_cases
 from tdmjax.engine.histories import build_histories
 from tdmjax.engine.run import run_methods

@@ -9,7 +9,7 @@ from scipy.optimize import brentq
 from scipy.stats import norm, qmc
 
 import tdmjax
-from tdmjax.cohort.read import read_cohort
+from benchmarks.measuring import read_cohort
 from tdmjax.engine.backend import call
 from tdmjax.engine.cases import forecast_cases
 from tdmjax.engine.histories import build_histories

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tdmjax
-from tdmjax.cohort.read import read_cohort
+from benchmarks.measuring import read_cohort
 from tdmjax.engine.cases import whole_courses
 from tdmjax.settings.groups import CaseOptions
 from tdmjax.vocabulary import SCHEMES

@@ -2,8 +2,8 @@ import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
+from benchmarks.measuring import read_cohort
 from scripts.make_example import EXAMPLE, example_text
-from tdmjax.cohort.read import read_cohort
 from tdmjax.commands.simulate import simulate
 from tdmjax.errors import InputError
 

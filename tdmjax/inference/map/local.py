@@ -29,7 +29,6 @@ from tdmjax.vocabulary import Status
 # taken too, which leaves an error about a hundred times smaller.
 TOLERANCE = 3e-5
 
-
 # With no prior, etas can run off to a plateau on which steps are small. That is no minimum.
 _RUN_OFF = 20.0
 
