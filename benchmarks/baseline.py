@@ -8,8 +8,8 @@ on every row, and a dose before the first level.
 
 import math
 import time
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -45,13 +45,15 @@ class Cases(NamedTuple):
 
     Attributes
     ----------
+    segment : the one that begins at each row of `events`.
     table : a row for each level: its `row` of `events`, `id`, `occasion` and `scheme`.
     bounds : [case, 4]: the course's first segment, the first level fitted, the first forecast,
         and the one after the last.
     """
 
     events: pd.DataFrame
-    segments: Segments
+    segments: Any
+    segment: np.ndarray
     levels: Levels
     table: pd.DataFrame
     bounds: np.ndarray
@@ -63,31 +65,49 @@ class Result(NamedTuple):
     cpu_seconds: float
 
 
-def prepare(event_table: pd.DataFrame) -> Cases:
-    """A case for each occasion that has another after it. The previous covariate value holds."""
-    events = event_table[["ID", "TIME", "EVID", "AMT", "RATE", "DV", "WT", "AGE", "SCR"]]
+def _typical(events: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    weight, years, creatinine = events[["WT", "AGE", "SCR"]].to_numpy(float).T
+    maturity = np.log(365.25 * years) / 7.7
+    return 0.258 * weight**0.75 * (0.4 / creatinine) ** 0.431 * maturity**0.808, 0.644 * weight
+
+
+def _decays(span: np.ndarray, rate: np.ndarray, cl: np.ndarray, v: np.ndarray) -> Segments:
+    return Segments(span * cl / v, rate * v / cl)
+
+
+def prepare(
+    event_table: pd.DataFrame, typical: Callable = _typical, kind: Callable = _decays
+) -> Cases:
+    """A case for each occasion that has another after it. The previous covariate value holds.
+
+    `typical` gives CL and V at each row, and `kind` the segments from hours, mg/h, CL and V.
+    """
+    events = event_table.filter(
+        ["ID", "TIME", "EVID", "AMT", "RATE", "DV", "WT", "AGE", "SCR", "HD"]
+    )
     events = events.assign(FEMALE=(event_table["SEX"] == "F").astype(int)).reset_index(drop=True)
-    segments, segment = _segments(events)
+    (clearance, volume), (span, rate, source, segment) = typical(events), _segments(events)
+    segments = kind(span, rate, clearance[source], volume[source])
     table = _level_table(events)
     row = table["row"].to_numpy()
-    levels = Levels(events["DV"].to_numpy()[row], _typical(events)[1][row], segment[row])
+    levels = Levels(events["DV"].to_numpy()[row], volume[row], segment[row])
     opens = np.flatnonzero(~table.duplicated(["id", "occasion"]))
     edges = np.append(opens, len(table))
     followed = np.flatnonzero(table["occasion"].to_numpy()[opens[1:]] > 1)
     begin = segment[course_start(events)[row[opens[followed]]]]
     bounds = np.column_stack([begin, *(edges[followed + ahead] for ahead in range(3))])
-    return Cases(events, segments, levels, table, bounds)
+    return Cases(events, segments, segment, levels, table, bounds)
 
 
-def run(cases: Cases, coefs: Sequence[float], schemes: Sequence[str]) -> Result:
+def run(cases: Cases, coefs: Sequence[float], schemes: Sequence[str], loop: Any = None) -> Result:
     """Fits, forecasts, and the CPU seconds of the compiled loop alone."""
-    parts, seconds = [], 0.0
+    parts, seconds, loop = [], 0.0, loop or _fit_all
     for scheme in schemes:
         used, bounds = under_scheme(cases, scheme)
-        _fit_all(cases.segments, cases.levels, used, bounds[:0], 1.0)  # compiles
+        loop(cases.segments, cases.levels, used, bounds[:0], 1.0)  # compiles
         for coef in coefs:
             start = time.process_time()
-            fits, forecasts = _fit_all(cases.segments, cases.levels, used, bounds, float(coef))
+            fits, forecasts = loop(cases.segments, cases.levels, used, bounds, float(coef))
             seconds += time.process_time() - start
             parts.append(tabulate(cases, bounds, coef, scheme, fits, forecasts))
     return Result(*joined(parts), seconds)
@@ -135,14 +155,8 @@ def course_start(events: pd.DataFrame) -> np.ndarray:
     return np.arange(len(events)) - events.groupby("ID").cumcount().to_numpy()
 
 
-def _typical(events: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    weight, years, creatinine = events[["WT", "AGE", "SCR"]].to_numpy(float).T
-    maturity = np.log(365.25 * years) / 7.7
-    return 0.258 * weight**0.75 * (0.4 / creatinine) ** 0.431 * maturity**0.808, 0.644 * weight
-
-
-def _segments(events: pd.DataFrame) -> tuple[Segments, np.ndarray]:
-    """A segment from each row and from each infusion's end, and the segment of each row."""
+def _segments(events: pd.DataFrame) -> tuple[np.ndarray, ...]:
+    """A segment from each row and infusion's end: hours, mg/h and row. Then each row's segment."""
     course, doses = course_start(events), events[events["EVID"] == 1]
     hours = np.append(events["TIME"], doses["TIME"] + doses["AMT"] / doses["RATE"])
     course = np.append(course, course[doses.index])
@@ -150,9 +164,8 @@ def _segments(events: pd.DataFrame) -> tuple[Segments, np.ndarray]:
     change = pd.Series(np.append(events["RATE"].where(events["EVID"] == 1, 0), -doses["RATE"]))
     rate = change[order].groupby(course[order]).cumsum().to_numpy()
     written = order < len(events)
-    elimination = np.divide(*_typical(events))[np.maximum.accumulate(order * written)]
     span = np.diff(hours[order], append=0).clip(min=0)
-    return Segments(elimination * span, rate / elimination), np.flatnonzero(written)
+    return span, rate, np.maximum.accumulate(order * written), np.flatnonzero(written)
 
 
 def _level_table(events: pd.DataFrame) -> pd.DataFrame:
