@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import platformdirs
 import typer
 
 import tdmjax
 from tdmjax.cli import summaries
 from tdmjax.cli.options import with_options
+from tdmjax.engine.cache import keep_compiled_programs
 from tdmjax.errors import InputError
 from tdmjax.settings import commands
 from tdmjax.settings.base import read_study_file
@@ -53,9 +53,17 @@ def _merged(settings: dict[str, Any], more_models: list[str] | None) -> dict[str
     return {name: value for name, value in given.items() if value not in (None, [])}
 
 
+def _choose_platform(settings: dict[str, Any]) -> None:
+    """JAX opens every device that it finds, unless it is told otherwise before it loads."""
+    if str(settings.get("device", "")).lower() == "cpu":
+        os.environ["JAX_PLATFORMS"] = "cpu"
+
+
 def _run(command: str, source: Path, settings: dict[str, Any]) -> Any:
-    if not (settings.get("out") or read_study_file(source)[1].get("out")):
+    given = read_study_file(source)[1] | {k: x for k, x in settings.items() if x is not None}
+    if not given.get("out"):
         raise InputError("out: required. Say where the result goes, as in --out results.")
+    _choose_platform(given)
     return getattr(tdmjax, command)(source, **settings)
 
 
@@ -63,6 +71,7 @@ def _run(command: str, source: Path, settings: dict[str, Any]) -> Any:
 @with_options(commands.DemoSettings)
 def demo(**settings: Any) -> None:
     """Simulate a cohort like the paper's, and run the whole study on it."""
+    _choose_platform(settings)
     summaries.study(tdmjax.demo(**settings))
 
 
@@ -108,6 +117,7 @@ def score(
     **settings: Any,
 ) -> None:
     """Evaluate a forecast table, ours or another program's."""
+    _choose_platform({"device": "cpu"})
     summaries.study(_run("score", forecasts, settings))
 
 
@@ -117,6 +127,7 @@ def plot(cohort: CohortPath, **settings: Any) -> None:
     """Draw one patient: doses, levels, each method's forecast, and clearance."""
     if not settings["out"]:
         raise InputError("out: required. Name the picture, as in --out patient.svg.")
+    _choose_platform(read_study_file(cohort)[1] | _merged(settings, None))
     tdmjax.plot_patient(cohort, **_merged(settings, None))
     print(f"Wrote {settings['out']}.")
 
@@ -137,6 +148,7 @@ def simulate(**settings: Any) -> None:
     if not settings["out"]:
         raise InputError("out: required. Name the file, as in --out cohort.parquet.")
     checked = commands.SimulateSettings.of(**settings)
+    _choose_platform({"device": "cpu"})
     tdmjax.simulate(**settings)
     print(f"Wrote {checked.patients:,} simulated patients to {checked.out}.")
 
@@ -150,18 +162,3 @@ def models(
         summaries.models(tdmjax.models())
     else:
         typer.echo(tdmjax.load_model(name).text.encode(), nl=False)  # a model file is UTF-8
-
-
-def keep_compiled_programs() -> None:
-    """In a folder that only this user can write to, since JAX runs what it finds there."""
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    folder = platformdirs.user_cache_path("tdmjax", appauthor=False)
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.chmod(0o700)
-    except OSError:
-        return  # a read-only home costs only the time to compile
-    if not hasattr(os, "getuid") or folder.stat().st_uid == os.getuid():
-        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

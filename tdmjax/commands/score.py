@@ -9,6 +9,7 @@ import pandas as pd
 
 from tdmjax.commands import reporter, with_keywords
 from tdmjax.diagnostics import samples
+from tdmjax.engine.backend import seconds_spent
 from tdmjax.errors import InputError
 from tdmjax.evaluation.evaluate import Evaluation, evaluate, tally
 from tdmjax.evaluation.forecast_table import ForecastSource, read_forecasts, results_from_table
@@ -39,7 +40,7 @@ def score(
     folder of a study.
     """
     forecasts, settings = _table_in(forecasts), ScoreSettings.of(**options)
-    inputs = Inputs(forecasts, settings.mapping)
+    inputs, began = Inputs(forecasts, settings.mapping), seconds_spent()
     folder = claim_output(settings, inputs)
     with showing(progress) as progress:
         progress("Scoring", 0, None)
@@ -53,7 +54,7 @@ def score(
             tables["forecast_sample"], patients = _sample(forecasts, settings.mapping)
             manifest["sampled_patients"] = {"forecast_sample": patients}
         with working(folder, {"command": "score"}):
-            return conclude(tables, manifest, folder, reporter(settings.report))
+            return conclude(tables, manifest, folder, began, reporter(settings.report))
 
 
 def _table_in(source: Any) -> Any:

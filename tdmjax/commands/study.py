@@ -17,10 +17,11 @@ from tdmjax.methods.first_order import FirstOrder
 from tdmjax.model.load import ModelsArgument
 from tdmjax.progress import Progress, showing
 from tdmjax.registry import FLATTENED, REFERENCES, WEIGHTED
-from tdmjax.runner.jobs import StudyJob, SweepJob
+from tdmjax.runner.jobs import StudyJob
 from tdmjax.runner.manifest import Conclusions, nested
 from tdmjax.runner.result import Result, StoredTable, read_parts
 from tdmjax.runner.run import Run, prepare_methods, running, training_record
+from tdmjax.runner.sweep import SweepJob
 from tdmjax.runner.tables import describe_targets
 from tdmjax.settings.commands import DemoSettings, StudySettings, SweepSettings, settings_for
 from tdmjax.settings.keywords import DemoKeywords, StudyKeywords, SweepKeywords

@@ -15,10 +15,9 @@ import pandas as pd
 from jaxtyping import Array
 
 from tdmjax.diagnostics.cohort_summary import dosed_levels
-from tdmjax.engine.backend import REPLICATE_SIZING
 from tdmjax.engine.cases import Cases
 from tdmjax.engine.histories import build_histories
-from tdmjax.engine.packing import Block
+from tdmjax.engine.packing import REPLICATE_LANES, Batch
 from tdmjax.engine.predict import simulate_levels
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.case import Case
@@ -46,7 +45,7 @@ def predictive_check(
     rows = []
     for model in models:
         histories, draws = build_histories(courses, model), partial(_draws, model, seed)
-        simulated = simulate_levels(histories, _replicates, draws, REPLICATE_SIZING, device)
+        simulated = simulate_levels(histories, _replicates, draws, device, REPLICATE_LANES)
         if not simulated.size:
             continue
         simulated = simulated[levels.index]
@@ -64,17 +63,18 @@ def _limits(courses: Cases) -> tuple[float, float]:
     return level[cens > 0].max(initial=-np.inf), level[cens < 0].min(initial=np.inf)
 
 
-def _draws(model: PopulationModel, seed: int, numeric: NumericModel, block: Block) -> list[Any]:
+def _draws(model: PopulationModel, seed: int, batch: Batch) -> list[Any]:
     """Etas and standard normal errors. Replicate 0 is the population prediction."""
+    cholesky = np.asarray(batch.model.cholesky)
 
     def of_course(case: int) -> list[np.ndarray]:
         between, within = np.random.default_rng([seed, case]).spawn(2)
-        eta = draw_etas(model, numeric.cholesky, REPLICATES, between, within)
+        eta = draw_etas(model, cholesky, REPLICATES, between, within)
         # Padding comes last, and so changes no draw.
-        errors = within.normal(size=(block.shape.levels, REPLICATES))
+        errors = within.normal(size=(batch.shape.levels, REPLICATES))
         return [np.insert(draws, 0, 0, axis=1) for draws in (eta, errors)]
 
-    return [np.stack(x, axis=-1) for x in zip(*map(of_course, block.lanes.tolist()), strict=True)]
+    return [np.stack(x, axis=-1) for x in zip(*map(of_course, batch.lanes.tolist()), strict=True)]
 
 
 def _replicates(model: NumericModel, case: Case, eta: Array, errors: Array) -> Array:

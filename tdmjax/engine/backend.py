@@ -1,54 +1,59 @@
 """Compiling and calling numerical code: precision, devices, batch sizes and compiler flags."""
 
+import os
+import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, wraps
+from functools import lru_cache
 from typing import Any
 
 import jax
-import numpy as np
 
+from tdmjax.engine.cache import cached
 from tdmjax.errors import InputError
 from tdmjax.pk.simulate import STRIDE
-from tdmjax.runs import graded
 
-# The first pass would remove each `fusion_barrier`. The second would hand small loops to other
-# threads, which costs more than they take; shards already keep every core busy.
-_SKIPPED_PASSES = "cse_barrier_expander,cpu-parallel-task-assigner"
-_COMPILER_OPTIONS = {
-    "cpu": {"xla_cpu_prefer_vector_width": 512, "xla_disable_hlo_passes": _SKIPPED_PASSES}
+_CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,
+    # The first pass would remove each `fusion_barrier`. The second would hand small loops to other
+    # threads, which costs more than they take; shards already keep every core busy.
+    "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
+    # Reusing buffers keeps a batch in the cache.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
-_STRIDES = {"cpu": 1, "gpu": 8}
-_TRACES = Counter[str]()
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_COMPILED = Counter[str]()
+_this_thread = threading.local()
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """Batch sizes for one kind of device: cases side by side, and the grades of their length."""
+    """The sizes of batches on one kind of device.
+
+    Attributes
+    ----------
+    lanes : how many cases stand side by side. A shard takes the first that it does not overfill.
+    steps, step_growth : the least room for steps, and the factor from one grade to the next.
+    stride : steps in each turn of a loop over them.
+    """
 
     lanes: tuple[int, ...]
     steps: int
     step_growth: int
     shard_rows: int
-    narrow_below: int = 0
-
-    def step_capacity(self, steps: int) -> int:
-        return int(graded(np.asarray(steps), self.steps, self.step_growth))
+    stride: int = 1
 
 
-# A CPU wants a batch that stays in its cache, and never reads the unused steps. A GPU wants
-# enough cases to fill it, and has to be sent the unused steps too. Rows of exactly 512 numbers
-# would all fall in the same few sets of a CPU's cache.
+# A CPU wants a batch that stays in its cache, and never reads the unused steps. Rows of exactly
+# 512 numbers would all fall in the same few sets of that cache. A GPU wants enough cases to fill
+# it, and few turns of a loop.
 SIZINGS = {
-    "cpu": Sizing((520,), steps=256, step_growth=8, shard_rows=500_000, narrow_below=1000),
-    "gpu": Sizing((8192, 81_920), steps=256, step_growth=8, shard_rows=2_000_000),
+    "cpu": Sizing((136, 520), steps=512, step_growth=16, shard_rows=500_000),
+    "gpu": Sizing((8192, 81_920), steps=256, step_growth=8, shard_rows=2_000_000, stride=8),
 }
-
-
-REPLICATE_SIZING = Sizing((16,), steps=256, step_growth=8, shard_rows=0)
-"""Where replicates or nodes fill the vector units, few courses need stand side by side."""
 
 
 @contextmanager
@@ -68,7 +73,12 @@ def standard_settings() -> Iterator[None]:
 
 
 def find_devices(kind: str) -> list[Any]:
-    """The devices that the option `device` asks for."""
+    """The devices that the option `device` asks for.
+
+    If this is JAX's first use, it takes a GPU's memory as it is needed, not three quarters at once.
+    """
+    chosen = _PREALLOCATE in os.environ
+    os.environ.setdefault(_PREALLOCATE, "false")
     try:
         return jax.local_devices(backend=None if kind == "auto" else kind)
     except RuntimeError as error:
@@ -76,58 +86,111 @@ def find_devices(kind: str) -> list[Any]:
             f"device: JAX finds no {kind.upper()}. Install the cuda extra and check the driver, "
             "or use --device cpu."
         ) from error
+    finally:
+        if not chosen:
+            os.environ.pop(_PREALLOCATE, None)
 
 
-@cache
-def compiled(function: Callable[..., Any], platform: str, *classes: type) -> Callable[..., Any]:
-    """A program of its own for each set of `classes` among the arguments.
+def place(arrays: Any, device: Any) -> Any:
+    """NumPy arrays moved to `device`, in double precision."""
+    with standard_settings(), jax.enable_x64(True):
+        return jax.device_put(arrays, device)
 
-    JAX takes two registered dataclasses with like fields for the same structure, and would now and
-    then run one method's program for another.
+
+def launch(function: Callable[..., Any], device: Any, *arguments: Any, donate: bool = False) -> Any:
+    """`function` compiled and run on `device` in double precision. Its results stay there.
+
+    With `donate`, they take over the memory of the first argument, which is then unusable.
     """
-    return jax.jit(
-        for_platform(function, platform), compiler_options=_COMPILER_OPTIONS.get(platform)
-    )
+    leaves, tree = jax.tree.flatten(arguments)
+    types: Any = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
+    stride = SIZINGS[device.platform].stride
+    with standard_settings(), jax.enable_x64(True), jax.default_device(device):
+        with _timed("compiling"):
+            kernel = _kernel(function, device, stride, donate, tuple(_nodes(tree)), types)
+            program = kernel.program(arguments)
+        with _timed("kernels"):
+            return jax.block_until_ready(program(*arguments))
 
 
-def for_platform(function: Callable[..., Any], platform: str) -> Callable[..., Any]:
-    """`function`, with its loops over steps in the form that suits `platform`."""
+def call(function: Callable[..., Any], device: Any, *arguments: Any) -> Any:
+    """`launch`, with the results as NumPy arrays."""
+    results = launch(function, device, *arguments)
+    with standard_settings():
+        return jax.device_get(results)
 
-    @wraps(function)
+
+class _Kernel:
+    """A function for one device and one kind of arguments. Threads share its one compilation."""
+
+    def __init__(
+        self, function: Callable[..., Any], device: Any, stride: int, donate: bool, *signature: Any
+    ) -> None:
+        self._function, self._device, self._stride, self._donate = function, device, stride, donate
+        self._signature = function.__module__, function.__qualname__, stride, donate, signature
+        self._lock, self._program = threading.Lock(), None
+
+    def program(self, arguments: tuple) -> Any:
+        with self._lock:
+            if self._program is None:
+                name, device = self._function.__name__, self._device
+                self._program = cached(name, self._signature, device, lambda: self._of(arguments))
+                _COMPILED[name] += 1
+        return self._program
+
+    def _of(self, arguments: tuple) -> Any:
+        program = jax.jit(
+            strided(self._function, self._stride), donate_argnums=[0] if self._donate else []
+        )
+        options = _CPU_OPTIONS if self._device.platform == "cpu" else None
+        return program.lower(*arguments).compile(options)
+
+
+_kernel = lru_cache(1024)(_Kernel)
+
+
+def _nodes(tree: Any) -> Iterator[Any]:
+    """Every node's class and static fields. JAX's own comparison leaves out a dataclass's class."""
+    node = tree.node_data()
+    yield node and (node[0], tuple(node[1]) if isinstance(node[1], list) else node[1])
+    for child in tree.children():
+        yield from _nodes(child)
+    yield tree.num_leaves
+
+
+def strided(function: Callable[..., Any], stride: int) -> Callable[..., Any]:
+    """`function`, with so many steps in each turn of its loops over them."""
+
     def traced(*arguments: Any) -> Any:
-        _TRACES[function.__name__] += 1
-        token = STRIDE.set(_STRIDES[platform])
+        token = STRIDE.set(stride)
         try:
             return function(*arguments)
         finally:
             STRIDE.reset(token)
 
+    traced.__name__ = function.__name__
     return traced
 
 
 def compilations() -> int:
-    """How many times any kernel has been traced."""
-    return _TRACES.total()
+    """How many programs have been compiled or loaded."""
+    return _COMPILED.total()
 
 
-def place(arrays: Any, device: Any) -> Any:
-    """NumPy arrays moved to `device`, in double precision. A CPU uses them where they are."""
-    if device.platform == "cpu":
-        return arrays
-    with standard_settings(), jax.enable_x64(True):
-        return jax.device_put(arrays, device)
+def seconds_spent(since: Mapping[str, float] | None = None) -> dict[str, float]:
+    """How long this thread has waited for `compiling` and for `kernels`, and the `total` time."""
+    now = {"total": time.perf_counter(), "compiling": 0.0, "kernels": 0.0} | vars(_this_thread)
+    return {name: value - (since or {}).get(name, 0.0) for name, value in now.items()}
 
 
-def call(function: Callable[..., Any], device: Any, *arguments: Any) -> Any:
-    """`function` compiled and run on `device` in double precision. NumPy comes back."""
-    program = compiled(function, device.platform, *_classes(jax.tree.structure(arguments)))
-    with standard_settings(), jax.enable_x64(True), jax.default_device(device):
-        return jax.device_get(program(*arguments))
+def add_seconds(waited: Mapping[str, float]) -> None:
+    """Count as this thread's what was spent for it, here or by a worker."""
+    for name in waited.keys() - {"total"}:
+        setattr(_this_thread, name, getattr(_this_thread, name, 0.0) + waited[name])
 
 
-def _classes(tree: Any) -> Iterator[type]:
-    """The class of every node of a tree's structure, however deep."""
-    if node := tree.node_data():
-        yield node[0]
-        for child in tree.children():
-            yield from _classes(child)
+@contextmanager
+def _timed(activity: str) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    add_seconds({activity: time.perf_counter() - began})

@@ -1,33 +1,55 @@
-"""Cases side by side in padded arrays, with the axis of cases last.
+"""Which cases stand side by side in a batch, whose arrays have the axis of cases last.
 
 A batch costs what its longest case costs, so like goes with like. Every new shape costs a
 compilation, so sizes come in coarse grades.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tdmjax.engine.backend import Sizing
-from tdmjax.engine.covariates import covariate_in_force
+from tdmjax.engine.backend import SIZINGS, launch, place
+from tdmjax.engine.cases import Cases
+from tdmjax.engine.gathering import Rows, SampleRows, blank_steps, flatten, gather, steps_at
 from tdmjax.engine.histories import Histories
+from tdmjax.engine.occasion_effects import occasions_alive, oldest_occasions
 from tdmjax.methods.base import Needs
-from tdmjax.pk.case import Case, LastDose, Levels, Samples, Steps
-from tdmjax.pk.events import infusion_hours
-from tdmjax.runs import Index, graded, run_starts, spread
+from tdmjax.pk.case import Case, Steps
+from tdmjax.pk.numeric_model import NumericModel, numeric_model
+from tdmjax.registry import METHODS
+from tdmjax.runs import Index, graded, run_starts
 from tdmjax.vocabulary import SCHEMES
 
 FOLDS = 5
-_ALIGNMENT = 64  # bytes; JAX then uses a NumPy array on the CPU without copying it
-# With fewer cases than this, computing them all at the largest shape beats compiling several.
+REPLICATE_LANES = 16
+"""Where replicates or nodes fill the vector units, few courses need stand side by side."""
+
+# With fewer cases than this, computing them all at the largest usual shape beats compiling several.
 _FEW_CASES = 10_000
+# A shard of up to this many narrow batches takes those, and all its methods share one shape.
+_NARROW_BATCHES = 8
+_USUAL_SAMPLES = _USUAL_OCCASIONS = 8
+_OCCASION_GRADES = np.array([4, 8, 16, 48, *(2 ** np.arange(7, 31))])
 # Cases with more samples or steps than usual are rare, and go in narrower batches.
-_NARROWER = 8
-_MANY_SAMPLES = 32
-# Beyond this many steps, a batch narrows so as to keep each of its arrays to so many numbers.
-_MANY_STEPS, _MOST_CELLS = 2**14, 2**21
+_NARROWER = 4
+# A batch narrows further so as to keep each of its arrays to this many numbers for each lane.
+_MOST_CELLS = 2**12
+_BUILT_IN_COVARIATES = [name for method in METHODS.values() for name in method.covariates]
+
+
+class Tasks(NamedTuple):
+    """Cases, each under a scheme, which is a position in `SCHEMES`."""
+
+    case: Index
+    scheme: Index
+
+    @classmethod
+    def under(cls, scheme: str, case: Index) -> "Tasks":
+        return cls(case, np.full(len(case), SCHEMES.index(scheme)))
+
+    def take(self, chosen: Index) -> "Tasks":
+        return Tasks(self.case[chosen], self.scheme[chosen])
 
 
 class Shape(NamedTuple):
@@ -40,242 +62,215 @@ class Shape(NamedTuple):
     n_occasions: int
 
 
-class Block(NamedTuple):
-    """A packed batch. Its first lanes hold the cases `chosen`; the rest repeat the last of them.
+class Batch(NamedTuple):
+    """Cases on their device. The next batch of this shape takes over the memory of their steps.
 
-    `levels` and `targets` give the row of the level table that is in each place, and `steps` the
-    step of the histories.
+    Attributes
+    ----------
+    tasks : the position among the tasks of what the first lanes hold. The rest have no level.
+    lanes : the case in each lane.
     """
 
-    chosen: Index
+    tasks: Index
+    lanes: Index
     shape: Shape
+    rows: Any
+    model: NumericModel
     case: Case
-    levels: Index
-    targets: Index
-    steps: Index
 
-    def padded(self, by_case: np.ndarray) -> np.ndarray:
-        """A value for each of `chosen`, and zeros for the lanes after them."""
-        return np.pad(by_case, (0, self.shape.lanes - len(self.chosen)))
-
-    @property
-    def lanes(self) -> Index:
-        """The case in each lane."""
-        return np.pad(self.chosen, (0, self.shape.lanes - len(self.chosen)), mode="edge")
+    def padded(self, by_task: np.ndarray) -> np.ndarray:
+        """A value for each of `tasks`, and zeros for the lanes after them."""
+        return np.pad(by_task, (0, len(self.lanes) - len(self.tasks)))
 
     def by_step(self, values: np.ndarray) -> np.ndarray:
         """A value for each step of the histories, laid out like the fields of `case.steps`."""
-        return _gathered(values, self.steps, self.shape)
+        step = steps_at(self.rows, np.arange(self.rows.targets.stop[-1]), np)
+        laid_out = np.zeros((self.shape.steps, self.shape.lanes), values.dtype)
+        values.take(step, out=laid_out[: len(step)], mode="clip")
+        return laid_out
+
+
+class _Spans(NamedTuple):
+    """For each case, the first level, step and occasion with random effects that it holds."""
+
+    level: Index
+    step: Index
+    occasion: Index
 
 
 class Packer:
-    """Cuts blocks out of `histories`, for methods with these `needs`."""
+    """Sends `histories` to a device once, with these covariates, and gathers batches there."""
 
-    def __init__(self, histories: Histories, needs: Needs) -> None:
-        self.histories, self.cases = histories, histories.cases
-        self.oldest = self.cases.oldest(needs.all_levels)
-        cases, levels = self.cases, self.cases.levels
-        self._covariates = {name: covariate_in_force(cases, name) for name in needs.covariates}
-        self._stop = np.append(histories.stop, 0)
-        self._censors = levels.cens[cases.is_fittable].any()
-        self._fold = (cases.cohort.courses["patient_key"].to_numpy() % FOLDS).astype(np.int32)
+    def __init__(self, histories: Histories, device: Any, covariates: Sequence[str] = ()) -> None:
+        self.histories, self.cases, self.device = histories, histories.cases, device
+        self.sizing = SIZINGS[device.platform]
+        growth = 8 if device.platform == "cpu" else 2  # a GPU is sent the padding too
+        # Any of the built-in methods' covariates brings the others, so that they share a program.
+        names = {*covariates, *(_BUILT_IN_COVARIATES if covariates else ())}
+        self._shard = place(flatten(histories, sorted(names), growth), device)
+        keys = self.cases.cohort.courses["patient_key"].to_numpy()
+        self.fold = (keys % FOLDS).astype(np.int32)[self.cases.course]
         # A case with no level reads the row before its first, which is this padding at worst.
-        self._event, self._value, self._cens, self._fittable, self._scheme, self._occasion = (
-            np.append(column, np.zeros(1, column.dtype))
-            for column in (
-                *(levels.event, levels.value, levels.cens, cases.is_fittable),
-                *(levels.scheme, levels.occasion_index),
-            )
+        self._stop, self._event = (
+            np.append(histories.stop, 0),
+            np.append(self.cases.levels.event, 0),
         )
-        self._last_dose = [
-            np.append(field, np.ones(1, field.dtype)) for field in self._last_doses()
-        ]
+        self._is_small = len(self.cases) <= _NARROW_BATCHES * self.sizing.lanes[0]
+        self._rooms: dict[tuple[int, int], tuple[Steps, int]] = {}
+        self._models: dict[int, NumericModel] = {}
 
-    def steps_before(self, level: Index, chosen: Index | slice = slice(None)) -> Index:
+    def batches(
+        self, tasks: Tasks, needs: Needs, resumed: bool = False, lanes: int | None = None
+    ) -> Iterator[Batch]:
+        """All of `tasks`, in batches as wide as suits the device or as `lanes` says.
+
+        A `resumed` case starts where the one before it in its course was cut off, and so comes
+        in a later batch than that.
+        """
+        if not len(tasks.case):
+            return
+        cases, spans = self.cases, self._spans(needs, resumed)
+        sizes = self._sizes(spans, needs)[:, tasks.case]
+        length = self._steps_before(cases.end, spans, slice(None))[tasks.case]
+        turn = (np.arange(len(cases)) - _first_case(cases))[tasks.case] * resumed
+        keys = [*sizes[:-1], turn, sizes[-1]]
+        order = np.lexsort((*self._likeness(tasks, spans), *keys))
+        bounds = np.flatnonzero(np.logical_or.reduce([run_starts(key[order]) for key in keys]))
+        for group in np.split(order, bounds[1:]):
+            shape = Shape(0, *sizes[:, group[0]].tolist())
+            shape = shape._replace(lanes=self._width(shape, lanes))
+            for start in range(0, len(group), shape.lanes):
+                chosen = group[start : start + shape.lanes]
+                # Within a batch too, for methods that work on a few neighbouring lanes at a time.
+                chosen = chosen[np.argsort(length[chosen], kind="stable")]
+                yield self._batch(tasks, chosen, shape, spans, needs)
+
+    def _spans(self, needs: Needs, resumed: bool) -> _Spans:
+        cases, begin = self.cases, self.histories.begin
+        level = cases.recent if resumed else cases.oldest(needs.all_levels)
+        step = np.where(level > cases.first, self._stop[level - 1], begin) if resumed else begin
+        is_whole = needs.sequential or self.histories.iov_occasion is None
+        return _Spans(
+            level, step, 0 * step if is_whole else oldest_occasions(self.histories, level)
+        )
+
+    def _steps_before(self, level: Index, spans: _Spans, case: Index | slice) -> Index:
         """How many steps of each case come before the level that precedes `level`."""
-        first, begin = self.cases.first[chosen], self.histories.begin[chosen]
-        return np.where(level > first, self._stop[level - 1] - begin, 0)
+        has_level = level > self.cases.first[case]
+        return np.where(has_level, self._stop[level - 1] - spans.step[case], 0)
 
-    def pack(self, chosen: Index, shape: Shape, step_capacity: Callable[[int], int]) -> Block:
+    def _sizes(self, spans: _Spans, needs: Needs) -> Index:
+        """Steps, levels, targets and occasions of every case, [4, case], each up to a grade."""
+        cases, histories, sizing = self.cases, self.histories, self.sizing
+        steps = self._steps_before(cases.end, spans, slice(None))
+        steps = graded(steps, sizing.steps, sizing.step_growth)
+        levels, targets = (
+            _sample_grade(x) for x in (cases.cut - spans.level, cases.end - cases.cut)
+        )
+        levels = np.maximum(levels, targets)
+        if self._is_small or spans.level is not cases.recent:
+            levels = np.maximum(levels, _USUAL_SAMPLES)
+        else:
+            targets = np.where(cases.end > cases.cut, levels, targets)
+        occasions = np.ones_like(steps)
+        if histories.iov_occasion is not None and needs.fits_etas and not needs.sequential:
+            held = histories.n_occasions - spans.occasion
+            occasions = _OCCASION_GRADES[np.searchsorted(_OCCASION_GRADES, held)]
+        sizes = np.stack([steps, levels, targets, occasions])
+        usual = (
+            (steps == steps.min()) & (levels <= _USUAL_SAMPLES) & (occasions <= _USUAL_OCCASIONS)
+        )
+        if len(cases) < _FEW_CASES and usual.any():
+            sizes[:, usual] = sizes[:, usual].max(axis=1, keepdims=True)
+        if histories.iov_occasion is not None and needs.sequential:
+            sizes[-1] = graded(occasions_alive(histories), 2, 2)
+        return sizes
+
+    def _likeness(self, tasks: Tasks, spans: _Spans) -> tuple[Index, Index]:
+        """Keys that sort tasks by scheme and number of levels, and then by their first leg."""
         cases = self.cases
-        lanes = np.pad(chosen, (0, shape.lanes - len(chosen)), mode="edge")
-        cut, end = cases.cut[lanes], cases.end[lanes]
-        levels = self.oldest[lanes] + np.arange(shape.levels)[:, None]
+        first_leg = self._steps_before(np.minimum(spans.level + 1, cases.cut), spans, slice(None))
+        # Every sample waits for the lane that is slowest to reach it, so long records keep apart.
+        count = (cases.cut - spans.level)[tasks.case]
+        kind = np.unique(count * len(SCHEMES) + tasks.scheme, return_inverse=True)[1]
+        # Sort alternate groups in opposite order, so a batch that spans two has similar lengths.
+        return np.where(kind % 2, -1, 1) * first_leg[tasks.case], kind
+
+    def _width(self, shape: Shape, lanes: int | None) -> int:
+        sizing = self.sizing
+        width = lanes or sizing.lanes[0 if self._is_small else -1]
+        is_rare = shape.steps > sizing.steps or shape.levels > _USUAL_SAMPLES
+        narrow = min(width, sizing.lanes[-1] // _NARROWER) if is_rare else width
+        etas = len(self._model(shape.n_occasions).cholesky)
+        cells = max(shape.steps, etas * (etas + shape.levels))
+        return min(narrow, max(sizing.lanes[-1] * _MOST_CELLS // cells, 2))
+
+    def _model(self, n_occasions: int) -> NumericModel:
+        if n_occasions not in self._models:
+            likelihood = self.cases.options.objective == "likelihood"
+            model = numeric_model(
+                self.histories.model, likelihood=likelihood, n_occasions=n_occasions
+            )
+            self._models[n_occasions] = place(model, self.device)
+        return self._models[n_occasions]
+
+    def _batch(
+        self, tasks: Tasks, chosen: Index, shape: Shape, spans: _Spans, needs: Needs
+    ) -> Batch:
+        lanes = tasks.case[chosen[np.minimum(np.arange(shape.lanes), len(chosen) - 1)]]
+        scheme = np.full(shape.lanes, len(SCHEMES))
+        scheme[: len(chosen)] = tasks.scheme[chosen]
+        rows = self._rows(lanes, scheme, shape, spans)
+        used, sizing = int(rows.targets.stop[-1]), self.sizing
+        shape = shape._replace(steps=int(graded(np.array(used), shape.steps, sizing.step_growth)))
+        size = shape.steps, shape.lanes
+        room, filled = self._rooms.get(size) or (blank_steps(self._shard, size), 0)
+        steps, levels, targets = launch(
+            gather, self.device, room, np.int32(max(filled, used)), self._shard, rows, donate=True
+        )
+        self._rooms[size] = steps, used
+
+        def asked(part: Any) -> Any:
+            return part._replace(covariates={x: part.covariates[x] for x in needs.covariates})
+
+        levels = levels._replace(samples=asked(levels.samples))
+        case = Case._make(
+            [asked(steps), levels, asked(targets), self.fold[lanes], np.int32(0), None]
+        )
+        return Batch(chosen, lanes, shape, rows, self._model(shape.n_occasions), case)
+
+    def _rows(self, lanes: Index, scheme: Index, shape: Shape, spans: _Spans) -> Any:
+        """Legs are padded so that every lane is sampled at the same stops."""
+        cases, cut, end = self.cases, self.cases.cut[lanes], self.cases.end[lanes]
+        levels = spans.level[lanes] + np.arange(shape.levels)[:, None]
         targets = cut + np.arange(shape.targets)[:, None]
         # Padding repeats the last real sample, so that it adds no steps.
         after = np.concatenate([np.minimum(levels + 1, cut), np.minimum(targets + 1, end)])
-        stops, step = self._align(lanes, after)
-        shape = shape._replace(steps=max(shape.steps, step_capacity(len(step))))
-        level_stops, target_stops = np.split(stops, [shape.levels])
-        level_rows, target_rows = np.split(after - 1, [shape.levels])
-        case = Case(
-            self._steps(lanes, step, shape),
-            self._levels(
-                lanes, self._samples(lanes, level_stops, level_rows, levels < cut), level_rows
-            ),
-            self._samples(lanes, target_stops, target_rows, targets < end),
-            fold=self._fold[cases.course[lanes]],  # type: ignore[arg-type]
-            max_unfinished=np.int32(0),  # type: ignore[arg-type]
+        ends = self._steps_before(after, spans, lanes)
+        length = np.diff(ends, axis=0, prepend=0)
+        stop, n = np.cumsum(length.max(axis=1), dtype=np.int32), shape.levels
+        event = np.where(
+            after > cases.first[lanes], self._event[after - 1], cases.first_event[lanes]
         )
-        return Block(chosen, shape, case, level_rows, target_rows, step)
-
-    def under(self, case: Case, block: Block, scheme: Index | int, active: np.ndarray) -> Case:
-        """The block's `case`, on any device, with the levels of a scheme that may vary by lane.
-
-        `scheme` is a position in `SCHEMES`. Only `active` lanes get any level.
-        """
-        samples = block.case.levels.samples
-        used = np.asarray(samples.present) & self._fittable[block.levels] & active
-        used &= (scheme == SCHEMES.index("all")) | (self._scheme[block.levels] == scheme)
-        weight = np.ones(used.shape)
-        if (half_life := self.cases.options.half_life) is not None:
-            time = np.asarray(samples.time)
-            weight = 0.5 ** (np.maximum((time * used).max(axis=0) - time, 0) / half_life)
-        value = np.where(used, self._value[block.levels], 1.0)
-        fields: dict[str, Any] = {"used": used, "value": value, "weight": weight}
-        return case._replace(levels=case.levels._replace(**fields))
-
-    def _align(self, lanes: Index, after: Index) -> tuple[Index, Index]:
-        """Pad the steps between samples so that every lane is sampled at the same stops."""
-        ends = self.steps_before(after, lanes)
-        lengths = np.diff(ends, axis=0, prepend=0)
-        longest = lengths.max(axis=1)
-        leg, position = spread(longest)
-        step = (self.histories.begin[lanes] + ends - lengths)[leg] + position[:, None]
-        step[position[:, None] >= lengths[leg]] = len(self.histories.event) - 1
-        return np.cumsum(longest).astype(np.int32), step
-
-    def _steps(self, lanes: Index, step: Index, shape: Shape) -> Steps:
-        histories, last = self.histories, self.cases.last_event[lanes]
-        take = partial(_gathered, shape=shape)
-
-        def terms(event: Index) -> tuple[Any, ...]:
-            run = histories.terms.run[event]
-            return tuple(take(values, run) for values in histories.terms.values)
-
-        fields = {name: take(values, step) for name, values in histories.fields.items()}
-        if histories.model.structure.dose_parameters:
-            dose = histories.dose[step]
-            fields["dose_terms"] = terms(np.minimum(dose, last))
-            if histories.iov_occasion is not None:
-                highest = histories.n_occasions[lanes] - 1
-                fields["dose_iov_occasion"] = np.minimum(
-                    take(histories.iov_occasion, dose), highest
-                )
-        known = np.minimum(histories.event[step], last)
-        covariates = {name: take(values, known) for name, values in self._covariates.items()}
-        return Steps(terms(known), covariates, **fields)
-
-    def _samples(self, lanes: Index, stops: Index, level: Index, present: np.ndarray) -> Samples:
-        cases, histories = self.cases, self.histories
-        event = np.where(level >= cases.first[lanes], self._event[level], cases.first_event[lanes])
-        known = np.minimum(event, cases.last_event[lanes])
-        run = histories.terms.run[known]
-        return Samples._make(
+        event = event.astype(np.int32)
+        numbers = (
+            *(spans.step[lanes] + ends - length, length, np.maximum(after[:n] - 1, 0), scheme),
+            *(cases.last_event[lanes], self._event[cut], spans.occasion[lanes]),
+            *(self.histories.n_occasions[lanes] - 1, len(self.histories.event) - 1),
+        )
+        return Rows._make(
             [
-                stops,
-                present,
-                cases.events.clock[event],
-                tuple(values[run] for values in histories.terms.values),
-                {name: values[known] for name, values in self._covariates.items()},
-                None if histories.iov_occasion is None else histories.iov_occasion[event],
+                SampleRows._make([stop[:n], levels < cut, event[:n]]),
+                SampleRows._make([stop[n:], targets < end, event[n:]]),
+                *(np.asarray(x, np.int32) for x in numbers),
             ]
         )
 
-    def _levels(self, lanes: Index, samples: Samples, level: Index) -> Levels:
-        cases = self.cases
-        cens = self._cens[level].astype(float) if self._censors else None
-        occasion = self._occasion[level]
-        *fields, regular, cut_short_at = (field[level] for field in self._last_dose)
-        first_target = self._event[cases.cut[lanes]]
-        dose = LastDose._make([*fields, regular & (cut_short_at > first_target)])
-        return Levels._make([samples, None, cens, None, None, occasion[-1] - occasion, dose])
 
-    def _last_doses(self) -> list[np.ndarray]:
-        """The fields of `LastDose` for every level, and the event that shows `regular` wrong.
-
-        The interval between a course's first two doses has no earlier one to be compared with. It
-        was a pause if the next dose comes in under half the time.
-        """
-        records, events, levels = self.cases.records, self.cases.events, self.cases.levels
-        start, source = events.clock[levels.dose], events.source[levels.dose]
-        cut_short = (
-            np.isnan(levels.repeated) & np.isfinite(levels.interval) & (levels.next_dose >= 0)
-        )
-        cut_short &= 2 * (events.clock[levels.next_dose] - start) < levels.interval
-        to_depot = records.to_depot(self.histories.model.structure.oral)
-        return [
-            events.clock[levels.event] - start,
-            records.amt[source],
-            infusion_hours(records)[source],
-            levels.interval,
-            np.zeros(len(source), bool) if to_depot is None else to_depot[source],
-            levels.repeated != 0,
-            np.where(cut_short, levels.next_dose, len(events.clock)),
-        ]
+def _sample_grade(count: Index) -> Index:
+    return np.where(count <= 2, 2, graded(count, _USUAL_SAMPLES, 8))
 
 
-def _gathered(values: np.ndarray, index: Index, shape: Shape) -> Any:
-    """`values[index]`, padded with zeros to the steps and lanes of `shape`, in aligned memory."""
-    size = shape.steps * shape.lanes * values.dtype.itemsize
-    raw = np.zeros(size + _ALIGNMENT, np.uint8)
-    offset = -raw.ctypes.data % _ALIGNMENT
-    padded = raw[offset : offset + size].view(values.dtype).reshape(shape.steps, shape.lanes)
-    values.take(index, out=padded[: len(index)], mode="clip")
-    return padded
-
-
-def blocks(
-    packer: Packer, chosen: Index, schemes: Sequence[str], sizing: Sizing
-) -> Iterator[tuple[Index, Block]]:
-    """The cases `chosen`, packed. Each block comes with the positions of its cases in `chosen`."""
-    if not len(chosen):
-        return
-    cases = packer.cases
-    sizes = _graded_sizes(packer, sizing)[:, chosen]
-    pattern = sum(cases.has(scheme)[chosen] << bit for bit, scheme in enumerate(schemes))
-    history = packer.steps_before(np.minimum(packer.oldest + 1, cases.cut))[chosen]
-    length = packer.steps_before(cases.end)[chosen]
-    # Every sample waits for the lane that is slowest to reach it, so long records keep apart.
-    count = np.maximum(cases.cut - packer.oldest, 2)[chosen]
-    # Sort alternate groups in opposite order, so a batch that spans two has similar lengths.
-    kind = np.unique(pattern * (count.max() + 1) + count, return_inverse=True)[1]
-    order = np.lexsort((np.where(kind % 2, -history, history), kind, *sizes))
-    bounds = np.flatnonzero(np.logical_or.reduce([run_starts(size) for size in sizes[:, order]]))
-    for group in np.split(order, bounds[1:]):
-        steps, levels, targets, n_occasions = sizes[:, group[0]].tolist()
-        lanes = next((width for width in sizing.lanes if width >= len(group)), sizing.lanes[-1])
-        # A wide batch would hold all of a small cohort, and run each of its legs at the longest.
-        narrow = packer.oldest is not cases.recent and len(cases) < sizing.narrow_below
-        if narrow:
-            steps = max(steps, sizing.steps * sizing.step_growth)
-        if steps > 4 * sizing.steps or max(levels, targets) > _MANY_SAMPLES:
-            lanes = min(lanes, sizing.lanes[0]) // _NARROWER
-        if steps > _MANY_STEPS:
-            lanes = min(lanes, max(_MOST_CELLS // steps, 2))
-        shape = Shape(lanes, steps, levels, targets, n_occasions)
-        for start in range(0, len(group), lanes):
-            positions = group[start : start + lanes]
-            # Within a batch too, for methods that work on a few neighbouring lanes at a time.
-            positions = positions[np.argsort(length[positions], kind="stable")]
-            yield positions, packer.pack(chosen[positions], shape, sizing.step_capacity)
-
-
-def _graded_sizes(packer: Packer, sizing: Sizing) -> Index:
-    """Steps, levels, targets and occasions of every case, [4, case], each rounded up a grade."""
-    cases = packer.cases
-    steps = graded(packer.steps_before(cases.end), max(sizing.steps, 128), sizing.step_growth)
-    targets = graded(cases.end - cases.cut, 2, 4)
-    if packer.oldest is cases.recent:
-        levels = graded(cases.cut - packer.oldest, 2, 4)
-        levels = targets = np.maximum(levels, targets * (cases.end > cases.cut))
-    else:
-        levels = graded(cases.cut - packer.oldest, 8, 2 if len(cases) < _FEW_CASES else 4)
-    n_occasions = np.ones_like(steps)
-    if packer.histories.iov_occasion is not None:
-        n_occasions = graded(packer.histories.n_occasions, 4, 2)
-    sizes = np.stack([steps, levels, targets, n_occasions])
-    usual = (steps == steps.min()) & (np.maximum(levels, targets) <= _MANY_SAMPLES)
-    if len(cases) < _FEW_CASES and usual.any():
-        sizes[:, usual] = sizes[:, usual].max(axis=1, keepdims=True)
-    return sizes
+def _first_case(cases: Cases) -> Index:
+    """For each case, the first of its course."""
+    return np.searchsorted(cases.course, cases.course)

@@ -9,18 +9,16 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtri, stdtrit
 
-from tdmjax.engine.backend import standard_settings
+from tdmjax.engine.backend import call, find_devices, place
 from tdmjax.settings.groups import EvaluationOptions
 
 _ROWS = 128
 """Sums are multiplied this many rows at a time, so that one compiled program serves them all."""
 
-_product = jax.jit(jnp.matmul)
 FEWEST_PATIENTS = 5
 """Fewer patients than this have too few distinct resamples for an interval."""
 
@@ -49,20 +47,23 @@ class Resamples:
         for times_drawn in weights[1:]:
             times_drawn[:] = np.bincount(random.integers(units, size=units), minlength=units)
         self.draws = len(weights)
-        with standard_settings(), jax.enable_x64(True):
-            self._weights = jax.device_put(weights.T)
+        self._device = find_devices("cpu")[0]  # the product is too small to be worth a transfer
+        self._weights = place(weights.T, self._device)
 
     def totals(self, sums: Float[np.ndarray, "*shape unit"]) -> Float[np.ndarray, "*shape draw"]:
         """The total of each sum in each draw."""
         rows = sums.reshape(-1, sums.shape[-1])
         totals = np.empty((len(rows), self.draws))
-        with standard_settings(), jax.enable_x64(True):
-            for start in range(0, len(rows), _ROWS):
-                part = rows[start : start + _ROWS]
-                padded = np.pad(part, ((0, _ROWS - len(part)), (0, 0)))
-                product = np.asarray(_product(padded, self._weights))
-                totals[start : start + _ROWS] = product[: len(part)]
+        for start in range(0, len(rows), _ROWS):
+            part = rows[start : start + _ROWS]
+            padded = np.pad(part, ((0, _ROWS - len(part)), (0, 0)))
+            product = call(_resampled, self._device, padded, self._weights)
+            totals[start : start + _ROWS] = product[: len(part)]
         return totals.reshape(*sums.shape[:-1], self.draws)
+
+
+def _resampled(sums: jax.Array, weights: jax.Array) -> jax.Array:
+    return sums @ weights
 
 
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -60,12 +60,17 @@ def scored_by_any(
     """The targets of which some variant's forecast is scored."""
     observed = scored_against(table, options)
     highest = reduce(np.fmax, (result.forecast for result in results), np.nan * observed)
-    return (observed >= 0) & _has_error(highest, observed > 0)
+    return (observed >= 0) & has_error(highest, observed > 0)
 
 
-def _has_error(forecast: np.ndarray, positive_level: np.ndarray) -> Bool[np.ndarray, " target"]:
+def has_error(forecast: Any, positive_level: Any) -> Any:
     """The relative error needs a forecast of at least 0, and one of the two above 0."""
     return (forecast < np.inf) & ((forecast > 0) | ((forecast == 0) & positive_level))
+
+
+def relative_error(forecast: Any, observed: Any) -> Any:
+    """The paper's, in percent. It is 0 where both are."""
+    return 200 * (forecast - observed) / (forecast + observed + np.finfo(float).tiny)
 
 
 class Targets:
@@ -85,22 +90,20 @@ class Targets:
         observed = scored_against(table, options)
         self.censored = table["cens"].to_numpy() != 0
         self.omitted = self.censored & (options.censored_targets == "omit")
-        self._usable = observed >= 0
-        self.observed = np.where(self._usable, observed, 0.0)
+        self.usable = observed >= 0
+        self.observed = np.where(self.usable, observed, 0.0)
         self.positive = self.observed > 0
-        self._never_zero = self.observed + np.finfo(float).tiny
         self.percent_per_mg_l = 100 / np.where(self.positive, self.observed, np.inf)
 
     def scored(self, result: VariantResult) -> Bool[np.ndarray, " target"]:
         """The good forecasts whose relative error is defined."""
         ok = result.target_status == Status.OK.value
-        return ok & self._usable & _has_error(result.forecast, self.positive)
+        return ok & self.usable & has_error(result.forecast, self.positive)
 
     def errors(self, scored: np.ndarray, forecast: np.ndarray) -> Errors:
         filled = np.where(scored, forecast, self.observed)
-        difference = filled - self.observed
-        relative = 200 * difference / (filled + self._never_zero)
-        return Errors(scored, scored.astype(float), difference, relative)
+        relative = relative_error(filled, self.observed)
+        return Errors(scored, scored.astype(float), filled - self.observed, relative)
 
     def seen(self, scored: Bool[np.ndarray, " target"]) -> np.ndarray:
         """Packed bits that say which patients have any of these targets."""

@@ -29,6 +29,7 @@ from tdmjax.evaluation.metrics import (
 from tdmjax.evaluation.ranking import CommonTargets, ranking_notices, ranking_table
 from tdmjax.evaluation.regression import RegressionSums, regression_table
 from tdmjax.evaluation.strata import LEAD_TIME_BANDS, Plan, Strata, lead_time_table, strata_table
+from tdmjax.evaluation.summed_sweep import with_pairs
 from tdmjax.evaluation.tally import HASHED_UNITS, MOST_SINGLE_PATIENTS, Key, Tally, variant_table
 from tdmjax.registry import CONVENTIONAL, REFERENCES
 from tdmjax.variants import VARIANT, VariantResult, in_order, pairing_order
@@ -78,20 +79,12 @@ def tally(table: pd.DataFrame, results: Sequence[VariantResult], plan: Plan) -> 
     return targets.tally
 
 
-def tally_sweep(
-    table: pd.DataFrame, groups: Iterable[Iterable[VariantResult]], plan: Plan
-) -> Tally:
-    """Reduce one shard's forecasts to what `evaluate_sweep` needs.
-
-    Each of the `groups` is dropped before the next is taken, so a variant is paired with a MAP
-    only if that is in its own group or an earlier one.
-    """
-    targets = Targets(table, plan.options)
+def tally_variants(targets: Targets, results: Iterable[VariantResult]) -> _References:
+    """Add to the tally what `evaluate_sweep` needs of these forecasts, and give the MAPs'."""
     references: _References = {}
-    for results in groups:
-        for result in _in_pairing_order(results):
-            _tally_paper_metrics(targets, result, targets.scored(result), references)
-    return targets.tally
+    for result in _in_pairing_order(results):
+        _tally_paper_metrics(targets, result, targets.scored(result), references)
+    return references
 
 
 def _in_pairing_order(results: Iterable[VariantResult]) -> list[VariantResult]:
@@ -168,7 +161,8 @@ def evaluate(tally: Tally, plan: Plan) -> Evaluation:
 
 
 def evaluate_sweep(tally: Tally, plan: Plan) -> Evaluation:
-    """The curves of a sweep and the best setting of each, from what `tally_sweep` gave."""
+    """The curves of a sweep and the best setting of each, from what `tally_variants` gave."""
+    tally = with_pairs(tally)
     return _curves(tally, Resamples(tally.unit_count, plan.options), _paper_metrics)
 
 

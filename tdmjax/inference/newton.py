@@ -60,9 +60,9 @@ def damped_newton(radius: float = 2.0) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
 
 
-Residuals = Float[np.ndarray, "4 observation"]
-"""Four rows: the standardised residual r; ln of the SD that standardised it; ln of the density
-of an outlier there; and 1 or -1 if the observation is only known to lie below or above r, else 0.
+Residuals = Float[np.ndarray, "4 point observation"]
+"""Four rows at each point: the standardised residual r; ln of the SD that standardised it; ln of
+the density of an outlier there; and 1 or -1 if it is only known to lie below or above r, else 0.
 """
 
 _MOST_ITERATIONS = 15
@@ -82,10 +82,10 @@ def fisher_scoring(
     lies, the less it moves the fit.
     Observations that have no residual at the start are left out. `run` compiles and calls.
     """
-    usable = np.isfinite(residuals(z)).all(axis=0)
+    usable = np.isfinite(residuals(z[None])).all(axis=(0, 1))
     state, step, earlier = run(_NEWTON.init, z), np.zeros_like(z), np.zeros_like(z)
     for _ in range(_MOST_ITERATIONS):
-        value, gradient, hessian = _quadratic(lambda z: residuals(z)[:, usable], z)
+        value, gradient, hessian = _quadratic(lambda points: residuals(points)[..., usable], z)
         hessian, earlier = _with_secant_curvature(hessian, step, gradient - earlier), gradient
         step, state = run(_newton_step, z, state, value, gradient, hessian)
         z = z + step
@@ -114,8 +114,8 @@ def _quadratic(
     residuals: Callable[[np.ndarray], Residuals], z: np.ndarray
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The deviance, and its gradient and expected Hessian by finite differences."""
-    here = residuals(z)
-    moved = np.stack([residuals(z + step) for step in _DIFFERENCE * np.eye(len(z))], axis=1)
+    around = residuals(z + _DIFFERENCE * np.eye(len(z) + 1, len(z), k=-1))
+    here, moved = around[:, 0], around[:, 1:]
     residual, log_sd, log_outlier, side = here
     d_residual, d_log_sd, d_log_outlier, _ = (moved - here[:, None]) / _DIFFERENCE
     measured, log_pdf = side == 0, -(residual**2) / 2 - _LOG_ROOT_TAU

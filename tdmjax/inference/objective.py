@@ -16,7 +16,7 @@ from tdmjax.inference.kinks import has_random_lag, log_lags
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel, deviance, has_likelihood, on_error_scale, variance
 from tdmjax.pk.simulate import predict_levels
-from tdmjax.pk.small_algebra import dot, factorize, fusion_barrier, identity, total
+from tdmjax.pk.small_algebra import dot, factorize, fusion_barrier, identity, total, weighted_outer
 
 # Keeps logarithms and their derivatives finite where all the drug has gone.
 LOWEST_CONCENTRATION = 1e-30
@@ -93,9 +93,12 @@ def data_term(
     case: Case,
     predictions: Float[Array, "level ..."],
     jacobian: Float[Array, "level eta ..."],
-    hessians: Float[Array, "level eta eta ..."],
+    hessians: Float[Array, "level eta eta ..."] | None,
 ) -> Quadratic:
-    """The sum over levels, from the first and second derivatives of each one's ln f."""
+    """The sum over levels, from the first and second derivatives of each one's ln f.
+
+    Without `hessians`, the curvature is Gauss-Newton's, and is never negative.
+    """
 
     def in_log(function: Callable[[Array], Any], predictions: Array) -> tuple[Any, Any]:
         return jax.jvp(function, (predictions,), (_log_argument(model, case, predictions),))
@@ -105,8 +108,11 @@ def data_term(
 
     (values, first), (_, second) = in_log(with_first, predictions)
     values, first, second = fusion_barrier((values, first, second))
-    outer = jacobian[:, :, None] * jacobian[:, None]
-    hessian = total(fusion_barrier(second[:, None, None] * outer + first[:, None, None] * hessians))
+    if hessians is None:
+        hessian = weighted_outer(jnp.maximum(second, 0.0), jacobian)
+    else:
+        outer = second[:, None, None] * jacobian[:, :, None] * jacobian[:, None]
+        hessian = total(fusion_barrier(outer + first[:, None, None] * hessians))
     return fusion_barrier(Quadratic(total(values), dot(first[:, None], jacobian), hessian))
 
 
@@ -135,8 +141,7 @@ def information(
         (_log_argument(model, case, predictions),),
     )
     weight = case.levels.weight * (g**2 / spread + model.likelihood * (h / spread) ** 2 / 2)
-    outer = jacobian[:, :, None] * jacobian[:, None]
-    return total(weight[:, None, None] * outer) + flat_coef * identity(z)
+    return weighted_outer(weight, jacobian) + flat_coef * identity(z)
 
 
 def marginal_deviance(
@@ -153,13 +158,13 @@ def marginal_deviance(
     term even after a fit by least squares, or the model with the largest error would always win.
     """
     deviances = level_deviances(replace(model, likelihood=jnp.ones(())), case, predictions)
-    _, pivots, _ = factorize(information)
+    _, pivots = factorize(information)
     levels = case.levels
     measured = levels.used if levels.cens is None else levels.used & (levels.cens == 0)
     jacobian = on_error_scale(model, levels.value) if model.error_form == "log" else 0.0
     return (
         total(deviances)
         + dot(z, z)
-        + sum(jnp.log(pivot) for pivot in pivots)
+        + total(jnp.log(pivots))
         + 2 * total(jnp.where(measured, levels.weight * jacobian, 0.0))
     )

@@ -24,7 +24,7 @@ from tdmjax.model.population import Support
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import predict_levels, typical_eta
-from tdmjax.pk.small_algebra import dot, factorize, fusion_barrier, identity, total
+from tdmjax.pk.small_algebra import dot, factorize, fusion_barrier, identity, total, weighted_outer
 
 BLOCK = 32
 """Nodes simulated at once, which keeps a batch of cases within a CPU's cache."""
@@ -218,12 +218,6 @@ def _matched(
 ) -> Frame:
     """The frame with the nodes' mean, and the Cholesky factor of their covariance."""
     centre = (weight * z).sum(axis=1)
-    offset = z - centre[:, None]
-    covariance = (weight * offset[:, None] * offset).sum(axis=2)
-    columns, pivots, _ = factorize(covariance + identity(centre) * jnp.where(free, 1e-12, 1.0))
-    root = [
-        jnp.sqrt(pivot)
-        * jnp.concatenate([jnp.zeros_like(centre[:j]), jnp.ones_like(centre[:1]), below])
-        for j, (below, pivot) in enumerate(zip(columns, pivots, strict=True))
-    ]
-    return Frame(centre, jnp.stack(root, axis=1), free)
+    covariance = weighted_outer(weight, (z - centre[:, None]).swapaxes(0, 1))
+    lower, pivots = factorize(covariance + identity(centre) * jnp.where(free, 1e-12, 1.0))
+    return Frame(centre, lower * jnp.sqrt(pivots), free)

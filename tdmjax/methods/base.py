@@ -10,7 +10,8 @@ from scipy.special import ndtri
 
 from tdmjax.pk.case import Case, case_axes
 from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.variants import Label
+from tdmjax.variants import Label, VariantResult
+from tdmjax.vocabulary import Status
 
 QUANTILE_SCORES = 1.6448536269514722 * np.array([-1.5, -1, -0.5, 0, 0.5, 1, 1.5])
 """A distribution is reported by its quantiles at these standard normal scores."""
@@ -31,6 +32,11 @@ class Needs(NamedTuple):
     uses_model : False if it needs none of the model's parameters, and so none of its covariates.
     broadcasts : True asks for whole batches, with a trailing axis of cases, in place of one case.
         That is faster on a CPU than the layout that `jax.vmap` chooses.
+    fits_etas : False if it never moves an eta from 0, and so needs no room for occasion effects.
+    sequential : True if it can go on from the `carried` that it left at a course's previous
+        cut-off. A case then holds only the steps and levels since that.
+    staged : True if it is not compiled whole, but is called with a `KernelCaller` besides, and
+        runs programs that other methods may share. Its arrays may have spare rows of variants.
     """
 
     all_levels: bool = False
@@ -38,6 +44,9 @@ class Needs(NamedTuple):
     schemes: tuple[str, ...] | None = None
     uses_model: bool = True
     broadcasts: bool = False
+    fits_etas: bool = True
+    sequential: bool = False
+    staged: bool = False
 
 
 class Columns(NamedTuple):
@@ -60,6 +69,7 @@ class Forecast(NamedTuple):
     eta : the estimated random effects.
     per_fit, per_target, per_level : further columns for the tables of fits, of forecasts and of
         fitted levels.
+    carried : any arrays, for the `Case.carried` of a later batch.
     """
 
     level: Float[Array, "variant target ..."]
@@ -70,10 +80,14 @@ class Forecast(NamedTuple):
     per_fit: Mapping[str, Float[Array, "variant ..."]] | None = None
     per_target: Mapping[str, Float[Array, "variant target ..."]] | None = None
     per_level: Mapping[str, Float[Array, "variant level ..."]] | None = None
+    carried: Any = None
 
 
 class Method(Protocol):
-    """A pytree whose leaves are its numbers, so that changing them compiles nothing anew."""
+    """A pytree whose leaves are its numbers, so that changing them compiles nothing anew.
+
+    It may have a `first_pass`: another method, with its own needs, whose `carried` it is given.
+    """
 
     @property
     def labels(self) -> Sequence[Label]: ...
@@ -87,6 +101,11 @@ class Method(Protocol):
     def __call__(self, model: NumericModel, case: Case) -> Forecast: ...
 
 
+def all_needs(method: Method) -> list[Needs]:
+    """Its own, and those of its first pass."""
+    return [each.needs for each in (method, getattr(method, "first_pass", None)) if each]
+
+
 def forecast_batch(method: Method, model: NumericModel, batch: Case) -> Forecast:
     """A method over a batch, whose last axis runs over cases."""
     if method.needs.broadcasts:
@@ -94,27 +113,43 @@ def forecast_batch(method: Method, model: NumericModel, batch: Case) -> Forecast
     return jax.vmap(lambda case: method(model, case), (case_axes(batch),), -1)(batch)
 
 
-class TrainingBatch(NamedTuple):
-    """A batch of training cases under one scheme, with the levels that followed them.
+def checked(level: Any, status: Any, present: Any, xp: Any) -> tuple[Any, Any]:
+    """A forecast that is not a number gets a status, and one that failed gets no number."""
+    unsound = (present & ~(xp.isfinite(level) & (level > -1e-9))).any(axis=1)
+    status = xp.where((status == Status.OK) & unsound, Status.NOT_FINITE, status)
+    return xp.where((status == Status.OK)[:, None], xp.maximum(level, 0.0), xp.nan), status
+
+
+class Training(NamedTuple):
+    """The cases to learn from, with the levels that followed them.
 
     Attributes
     ----------
-    observed : mg/L, or the limit where censored; NaN for padding and lanes that are not `active`.
-    cens : 1 below the limit, -1 above it, otherwise 0.
+    first, cut, end : a course's first level, and those from `cut` to `end` are to be forecast.
     patient : a number for each patient, from 0.
+    applies : whether the model can be applied to the case.
+    value : mg/L, or the limit where censored; NaN if no fit may be given it.
+    cens : 1 below the limit, -1 above it, otherwise 0.
+    forecast : runs a method under some schemes.
+    run : its results are NumPy arrays.
     """
 
     model: NumericModel
-    case: Case
-    scheme: str
-    active: Bool[np.ndarray, " lane"]
-    observed: Float[np.ndarray, "target lane"]
-    cens: Int[np.ndarray, "target lane"]
-    patient: Int[np.ndarray, " lane"]
+    first: Int[np.ndarray, " case"]
+    cut: Int[np.ndarray, " case"]
+    end: Int[np.ndarray, " case"]
+    patient: Int[np.ndarray, " case"]
+    fold: Int[np.ndarray, " case"]
+    applies: Bool[np.ndarray, " case"]
+    value: Float[np.ndarray, " level"]
+    cens: Int[np.ndarray, " level"]
+    scheme: Int[np.ndarray, " level"]
+    forecast: Callable[[Any, Sequence[str]], list[VariantResult]]
+    run: "KernelCaller"
 
 
 class KernelCaller(Protocol):
-    """Compiles a module-level function once, and runs it in double precision. NumPy comes back."""
+    """Compiles a module-level function once, and runs it in double precision."""
 
     def __call__(self, function: Callable[..., Any], *arguments: Any) -> Any: ...
 
@@ -125,29 +160,23 @@ class Learner(Protocol):
     Attributes
     ----------
     most_patients : training sees at most this many, chosen by a hash of their identifiers.
-    schemes : those of its batches. They are fixed, so that no forecast depends on which schemes
-        a study asks for.
+    covariates : those that the methods that it runs in training need.
     """
 
     @property
     def name(self) -> str: ...
 
     @property
-    def needs(self) -> Needs: ...
+    def covariates(self) -> Sequence[str]: ...
 
     @property
     def most_patients(self) -> int: ...
 
-    @property
-    def schemes(self) -> Sequence[str]: ...
+    def train(self, training: Training, folds: Bool[np.ndarray, "fit fold"]) -> Learned:
+        """One fit for each row of `folds`, from the patients of those folds and from no others.
 
-    def train(
-        self,
-        batches: Sequence[TrainingBatch],
-        folds: Bool[np.ndarray, "fit fold"],
-        run: KernelCaller,
-    ) -> Learned:
-        """One fit for each row of `folds`, from the patients of those folds and from no others."""
+        It chooses its own schemes, so that no forecast depends on which a study asks for.
+        """
 
     def notices(self, learned: Learned) -> list[str]:
         """What a user should know of this training, such as that it had too few patients."""
@@ -155,7 +184,12 @@ class Learner(Protocol):
     def summary(self, learned: Learned) -> dict[str, Any]:
         """The learned settings worth reporting, as plain numbers for the manifest."""
 
-    def method(self, learned: Learned) -> Method: ...
+    def method(self, learned: Learned) -> Any: ...
+
+
+def spread_columns(quantiles: np.ndarray, observed: np.ndarray) -> dict[str, np.ndarray]:
+    """What is scored of a forecast distribution."""
+    return {"lower": quantiles[LOWER], "upper": quantiles[UPPER], "crps": crps(quantiles, observed)}
 
 
 def crps(quantiles: np.ndarray, observed: np.ndarray, points: int = 40) -> np.ndarray:

@@ -44,7 +44,7 @@ class FirstOrder:
     """
 
     labels = (Label("first-order"),)
-    needs = Needs(schemes=("all",), uses_model=False, broadcasts=True)
+    needs = Needs(schemes=("all",), uses_model=False, broadcasts=True, fits_etas=False)
     columns = Columns(per_fit=("k", "V", "AUC24"))
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast:

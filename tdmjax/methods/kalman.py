@@ -4,26 +4,27 @@ The settings maximise a prior times the likelihood of each level given the occas
 own. That is read from the method's own forecasts, so training compiles no second filter.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from tdmjax.inference.kalman.filter import Readings, run_filter
+from tdmjax.inference.kalman.filter import Readings, first_checkpoint, run_filter
 from tdmjax.inference.kalman.observation import level_quantile, stabilise, unexplained
 from tdmjax.inference.kalman.transition import FilterSettings
 from tdmjax.inference.newton import Residuals, fisher_scoring
 from tdmjax.methods import base
 from tdmjax.model.population import PopulationModel
-from tdmjax.pk.case import Case
+from tdmjax.pk.case import Case, Samples
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.registry import KALMAN
+from tdmjax.runs import run_starts, spread
 from tdmjax.settings.commands import MethodSettings
 from tdmjax.settings.groups import KalmanOptions
 from tdmjax.variants import Label
@@ -63,43 +64,63 @@ class Kalman:
 
     @property
     def needs(self) -> base.Needs:
-        return base.Needs(all_levels=True, covariates=(self.marker,), broadcasts=True)
+        return base.Needs(True, (self.marker,), broadcasts=True, sequential=True, staged=True)
 
-    def settings(self, case: Case) -> FilterSettings:
+    def settings(self, fold: Array) -> FilterSettings:
         """Those of the fit that did not see this patient."""
         fits = jnp.asarray(self.fits)
-        return FilterSettings(*fits[:, case.fold % fits.shape[1]])
+        return FilterSettings(*fits[:, fold % fits.shape[1]])
 
-    def __call__(self, model: NumericModel, case: Case) -> base.Forecast:
-        settings = self.settings(case)
-        own = jnp.asarray(settings.process_variance)
-        grid = jnp.add.outer(self.process_variances, jnp.zeros_like(own))
-        fields = lax.map(
-            lambda q: _forecast(model, case, settings._replace(process_variance=q)),
-            jnp.concatenate([own[None], grid]),
-        )
-        return base.Forecast(**fields | {"n_levels": fields["n_levels"][0]})
+    def __call__(self, model: NumericModel, case: Case, run: base.KernelCaller) -> base.Forecast:
+        tables = np.repeat(np.asarray(self.fits)[None], 1 + len(self.process_variances), axis=0)
+        tables[1:, FilterSettings._fields.index("process_variance")] = self.process_variances[
+            :, None
+        ]
+        return _each_in_turn(tables, model, case, run)
 
 
-def _forecast(model: NumericModel, case: Case, settings: FilterSettings) -> dict[str, Any]:
-    """The fields of a `Forecast`, for one variant."""
-    state, readings = run_filter(model, case, settings)
-    past = len(case.levels.used)
+def _each_in_turn(
+    tables: Float[np.ndarray, "variant setting fit"],
+    model: NumericModel,
+    case: Case,
+    run: base.KernelCaller,
+) -> base.Forecast:
+    """One compiled program serves any number of variants."""
+    parts, alone = [], case._replace(carried=None)
+    for row, method in enumerate(map(Kalman, tables)):
+        start = jax.tree.map(itemgetter(row), case.carried)
+        start = start or run(_start, method, model, case.targets, case.fold)
+        parts.append(run(kalman_forecast, method, model, alone._replace(carried=start)))
+    stacked = base.Forecast(*jax.tree.map(lambda *rows: np.array([*map(np.asarray, rows)]), *parts))
+    return stacked._replace(n_levels=stacked.n_levels[0])
+
+
+def _start(method: Kalman, model: NumericModel, samples: Samples, fold: Array) -> Any:
+    return first_checkpoint(model, samples, method.settings(fold))
+
+
+def kalman_forecast(method: Kalman, model: NumericModel, case: Case) -> Any:
+    """The fields of a `Forecast`, without their axis of variants."""
+    settings, past = method.settings(case.fold), len(case.levels.used)
+    checkpoint, readings = run_filter(model, case, settings, case.carried)
     before = jax.tree.map(lambda column: column[:past], readings)
     expected, sd = readings.expected[past:], readings.sd[past:]
     scores = base.QUANTILE_SCORES.reshape((-1,) + (1,) * sd.ndim)
     quantiles = jnp.maximum(level_quantile(model, expected, sd, settings.error_scale, scores), 0.0)
-    n_levels = readings.used.sum(axis=0, dtype=jnp.int32)
-    return {
-        "level": quantiles[base.MEDIAN],
-        "status": jnp.where(n_levels > 0, Status.OK, Status.NO_USABLE_LEVEL),
-        "n_levels": n_levels,
-        "quantiles": quantiles,
-        "eta": state.mean[: len(model.cholesky)],
-        # Training reads `expected` and `sd`. They are not among `columns`, so no table has them.
-        "per_target": {"expected": expected, "sd": sd},
-        "per_level": _path(before) | {"expected": jnp.where(before.used, before.expected, jnp.nan)},
-    }
+    (marker,), gaps = case.targets.covariates.values(), case.steps.unknown_gap
+    # Training reads the columns that are not among `Kalman.columns`, and no table has them.
+    seen = {"marked": (marker > 0).any(axis=0), "has_gap": gaps is not None and gaps.any(axis=0)}
+    return (
+        quantiles[base.MEDIAN],
+        jnp.where(checkpoint.n_levels > 0, Status.OK, Status.NO_USABLE_LEVEL),
+        checkpoint.n_levels,
+        quantiles,
+        checkpoint.belief.mean[: model.n_etas],
+        {name: jnp.broadcast_to(value, case.fold.shape) for name, value in seen.items()},
+        {"expected": expected, "sd": sd},
+        _path(before) | {"expected": jnp.where(before.used, before.expected, jnp.nan)},
+        checkpoint,
+    )
 
 
 def _path(readings: Readings) -> dict[str, Array]:
@@ -142,14 +163,61 @@ FEW_PATIENTS = 30
 _LINK = "marker_link:"
 
 
-class _Evidence(NamedTuple):
-    """Whose each training level is, and its residuals as a function of the settings."""
+@dataclass(frozen=True)
+class _Trials:
+    """The filter under several settings that training tries."""
 
-    patient: np.ndarray
-    fold: np.ndarray
-    marked: np.ndarray
-    has_gap: np.ndarray
-    residuals: Callable[[FilterSettings], Residuals]
+    tables: Float[np.ndarray, "variant setting fit"]
+    needs: base.Needs
+
+    columns = base.Columns()
+
+    @property
+    def labels(self) -> list[Label]:
+        return [Label(KALMAN)] * len(self.tables)
+
+    def __call__(self, model: NumericModel, case: Case, run: base.KernelCaller) -> base.Forecast:
+        forecast = _each_in_turn(self.tables, model, case, run)
+        path = {name: (forecast.per_level or {})[name] for name in ("expected", "innovation_sd")}
+        return forecast._replace(quantiles=None, eta=None, per_level=path)
+
+
+class _Evidence:
+    """Each level once: as a target or, on a course's first occasion, as a fitted level.
+
+    The settings describe the patients, whichever levels a forecast may use, so all are fitted.
+    """
+
+    def __init__(self, training: base.Training, needs: base.Needs, n_fits: int) -> None:
+        self._training, self._needs, self._n_fits = training, needs, n_fits
+        opening = np.flatnonzero(run_starts(training.first))
+        owner, position = spread((training.cut - training.first)[opening])
+        self._opening = training.first[opening[owner]] + position
+        case, position = spread(training.end - training.cut)
+        self._level = np.append(self._opening, training.cut[case] + position)
+        self.case = np.append(opening[owner], case)
+        self.residuals = cache(self._residuals)  # every fit starts from the same point
+        self.of_cases: dict[str, np.ndarray] = {}
+
+    def _residuals(self, *settings: FilterSettings) -> Residuals:
+        training, model = self._training, self._training.model
+        tables = np.repeat(np.array(settings)[..., None], self._n_fits, axis=-1)
+        results = training.forecast(_Trials(tables, self._needs), ["all"])
+        self.of_cases = self.of_cases or results[0].per_fit
+        expected, sd = (
+            np.array(
+                [
+                    np.append(x.per_level[level][self._opening], x.per_target[target])
+                    for x in results
+                ]
+            )
+            for level, target in (("expected", "expected"), ("innovation_sd", "sd"))
+        )
+        observed, cens = training.value[self._level], training.cens[self._level]
+        with np.errstate(all="ignore"):
+            residual = (stabilise(model, observed, np) - expected) / sd
+            outlier = unexplained(model, observed, expected, np).mistyped
+            return np.stack([residual, np.log(sd), np.log(outlier), cens + np.zeros_like(sd)])
 
 
 @dataclass(frozen=True)
@@ -161,22 +229,15 @@ class KalmanLearner:
 
     name = KALMAN
     most_patients = 1000
-    schemes = ("all",)  # the settings describe the patients, whichever levels a forecast may use
 
     @property
-    def needs(self) -> base.Needs:
-        return base.Needs(
-            all_levels=True, covariates=(self.options.kalman_marker,), broadcasts=True
-        )
+    def covariates(self) -> tuple[str, ...]:
+        return (self.options.kalman_marker,)
 
-    def train(
-        self,
-        batches: Sequence[base.TrainingBatch],
-        folds: Bool[np.ndarray, "fit fold"],
-        run: base.KernelCaller,
-    ) -> base.Learned:
-        evidence = self._evidence(batches, len(folds), run)
-        fits = [self._fit(evidence, included, run) for included in folds]
+    def train(self, training: base.Training, folds: Bool[np.ndarray, "fit fold"]) -> base.Learned:
+        needs = Kalman(np.zeros((0, 0)), marker=self.options.kalman_marker).needs
+        evidence = _Evidence(training, needs, len(folds))
+        fits = [self._fit(training, evidence, included) for included in folds]
         return {name: np.array([fit[name] for fit in fits]) for name in fits[0]}
 
     def notices(self, learned: base.Learned) -> list[str]:
@@ -232,43 +293,28 @@ class KalmanLearner:
             [np.full(len(learned["patients"]), values[n]) for n in FilterSettings._fields]
         )
 
-    def _evidence(
-        self, batches: Sequence[base.TrainingBatch], n_fits: int, run: base.KernelCaller
-    ) -> _Evidence:
-        marker, places = self.options.kalman_marker, [_places(batch) for batch in batches]
-        observed, cens = _gather(2, places, map(_levels, batches))
-
-        @cache  # every fit starts from the same point
-        def residuals(settings: FilterSettings) -> Residuals:
-            method = Kalman(np.tile(np.array(settings)[:, None], n_fits), marker=marker)
-            expected, sd = _gather(2, places, [_predictions(method, one, run) for one in batches])
-            model = jax.device_get(batches[0].model)
-            with np.errstate(all="ignore"):
-                residual = (stabilise(model, observed, np) - expected) / sd
-                outlier = unexplained(model, observed, expected, np).mistyped
-                return np.stack([residual, np.log(sd), np.log(outlier), cens])
-
-        patient, fold, marked, has_gap = _gather(4, places, map(_owners, batches)).astype(int)
-        return _Evidence(patient, fold, marked, has_gap, residuals)
-
     def _fit(
-        self, evidence: _Evidence, included: np.ndarray, run: base.KernelCaller
+        self, training: base.Training, evidence: _Evidence, included: np.ndarray
     ) -> dict[str, Any]:
-        rows = np.flatnonzero(included[evidence.fold])
-        has_gap = evidence.has_gap[rows].any()
-        names = [name for name in self._free if has_gap or name != "gap_variance"]
+        rows = np.flatnonzero((included[training.fold] & training.applies)[evidence.case])
+        seen = {"marked": False, "has_gap": False}
+        if len(rows):
+            # Sums round alike in this order, whichever other patients share the batches.
+            rows = rows[np.lexsort(evidence.residuals(self._settings((), ()))[:, 0, rows])]
+            seen = {name: (evidence.of_cases[name][evidence.case[rows]] > 0).any() for name in seen}
+        names = [name for name in self._free if seen["has_gap"] or name != "gap_variance"]
+
+        def residuals(points: np.ndarray) -> Residuals:
+            return evidence.residuals(*(self._settings(names, z) for z in points))[..., rows]
+
         z, converged = np.zeros(len(names)), True
         if len(rows) and len(z):
-            # Sums round alike in this order, whichever other patients share the batches.
-            rows = rows[np.lexsort(evidence.residuals(self._settings(names, z))[:, rows])]
-            z, converged = fisher_scoring(
-                lambda z: evidence.residuals(self._settings(names, z))[:, rows], z, run
-            )
+            z, converged = fisher_scoring(residuals, z, training.run)
         values = self._settings(names, z)._asdict()
         values[_LINK + self.options.kalman_marker] = values.pop("marker_link")
         return values | {
-            "patients": float(len(np.unique(evidence.patient[rows]))),
-            "has_marker": evidence.marked[rows].any(),
+            "patients": float(len(np.unique(training.patient[evidence.case[rows]]))),
+            "has_marker": seen["marked"],
             "converged": converged,
         }
 
@@ -294,46 +340,3 @@ def describe(method: str, manifest: Mapping[str, Any]) -> str:
 def _marker(learned: base.Learned) -> str:
     """A link means nothing without its marker, so the marker is part of the link's name."""
     return next(name.removeprefix(_LINK) for name in learned if name.startswith(_LINK))
-
-
-def _places(batch: base.TrainingBatch) -> Bool[np.ndarray, "sample lane"]:
-    """Each level counts once: as a target or, on a course's first occasion, as a fitted level."""
-    levels = batch.case.levels
-    opening = np.asarray(levels.used) & (np.asarray(levels.occasions_ago)[0] == 0)
-    return np.concatenate([opening, ~np.isnan(batch.observed)]) & batch.active
-
-
-def _gather(
-    n_columns: int, places: Sequence[np.ndarray], batches: Iterable[Sequence[np.ndarray]]
-) -> Float[np.ndarray, "column level"]:
-    """Each batch's columns at its places, end to end."""
-    parts = [
-        [np.broadcast_to(column, place.shape)[place] for column in columns]
-        for place, columns in zip(places, batches, strict=True)
-    ]
-    return np.concatenate([np.empty((n_columns, 0)), *parts], axis=1)
-
-
-def _owners(batch: base.TrainingBatch) -> tuple[Any, ...]:
-    """Each lane's patient and fold, and whether it has the marker and a gap of unknown length."""
-    case = batch.case
-    (marker,) = case.targets.covariates.values()
-    gaps = False if case.steps.unknown_gap is None else np.any(case.steps.unknown_gap, axis=0)
-    return batch.patient, np.asarray(case.fold), (np.asarray(marker) > 0).any(axis=0), gaps
-
-
-def _levels(batch: base.TrainingBatch) -> tuple[np.ndarray, np.ndarray]:
-    """The value and the censoring of every level, and then of every target."""
-    levels = batch.case.levels
-    cens = np.zeros(levels.value.shape) if levels.cens is None else levels.cens
-    return np.concatenate([levels.value, batch.observed]), np.concatenate([cens, batch.cens])
-
-
-def _predictions(
-    method: Kalman, batch: base.TrainingBatch, run: base.KernelCaller
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and SD on the stabilised scale of every level, and then of every target."""
-    forecast = run(base.forecast_batch, method, batch.model, batch.case)
-    path, targets = forecast.per_level, forecast.per_target
-    expected = np.concatenate([path["expected"][0], targets["expected"][0]])
-    return expected, np.concatenate([path["innovation_sd"][0], targets["sd"][0]])

@@ -11,10 +11,9 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float
 
-from tdmjax.inference.map.local import Fit
 from tdmjax.inference.map.search import fit_map
 from tdmjax.inference.objective import information, marginal_deviance, without_impossible_levels
-from tdmjax.methods.base import Columns, Forecast, Method, Needs
+from tdmjax.methods.base import Columns, Forecast, KernelCaller, Needs
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
@@ -25,8 +24,10 @@ from tdmjax.settings.commands import MethodSettings
 from tdmjax.variants import Label
 from tdmjax.wording import grid_in_words
 
+# Lists of up to this many coefficients are padded to it, and so share one compiled program.
+_SHARED_COEFS = 10
 
-@jax.tree_util.register_dataclass
+
 @dataclass(frozen=True)
 class FlattenedMap:
     """MAP forecasts with the prior term multiplied by each of `flat_coefs`, in descending order.
@@ -38,15 +39,15 @@ class FlattenedMap:
     all_levels : whether to fit every earlier level, which makes it `conventional-all`.
     """
 
-    flat_coefs: Float[Array | np.ndarray, " coef"]
-    conventional: bool = field(default=True, metadata={"static": True})
-    optimizer: optax.GradientTransformation | None = field(default=None, metadata={"static": True})
-    with_marginal: bool = field(default=False, metadata={"static": True})
-    all_levels: bool = field(default=False, metadata={"static": True})
+    flat_coefs: Float[np.ndarray, " coef"]
+    conventional: bool = True
+    optimizer: optax.GradientTransformation | None = None
+    with_marginal: bool = False
+    all_levels: bool = False
 
     @property
     def needs(self) -> Needs:
-        return Needs(all_levels=self.all_levels, broadcasts=True)
+        return Needs(all_levels=self.all_levels, broadcasts=True, staged=True)
 
     @property
     def labels(self) -> list[Label]:
@@ -60,25 +61,59 @@ class FlattenedMap:
     def columns(self) -> Columns:
         return Columns(per_fit=("objective", "marginal") if self.with_marginal else ("objective",))
 
-    def __call__(self, model: NumericModel, case: Case) -> Forecast:
-        fit = fit_map(model, case, self.flat_coefs, self.optimizer)
-        forecast = forecast_from(model, case, fit)
-        if not self.with_marginal:
-            return forecast
-        at = (self.flat_coefs == 1).argmax()
-        z, etas = fit.z[at], jnp.stack([typical_eta(model, case), fit.eta[at]])
-        typical, fitted = lax.map(lambda eta: predict_levels(model, case, eta), etas)
-        case = without_impossible_levels(model, case, typical)
-        marginal = marginal_deviance(model, case, z, fitted, information(model, case, z))
-        column = jnp.full_like(fit.objective, jnp.nan).at[at].set(marginal)
-        return forecast._replace(per_fit={"objective": fit.objective, "marginal": column})
+    def __call__(
+        self, model: NumericModel, case: Case, run: KernelCaller, scale: Any = None
+    ) -> Forecast:
+        """`scale` multiplies each case's coefficients."""
+        count = len(self.flat_coefs)
+        coefs = self.flat_coefs[np.minimum(np.arange(max(count, _SHARED_COEFS)), count - 1)]
+        scale = np.ones(len(case.fold)) if scale is None else scale
+        grid = _Grid(coefs, np.int32(count), scale, self.optimizer, self.with_marginal)
+        return run(map_forecasts, grid, model, case._replace(carried=None))
 
 
-def build(model: PopulationModel, settings: MethodSettings) -> Iterator[Method]:
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Grid:
+    """The first `count` of `coefs`, times each case's `scale`."""
+
+    coefs: Any
+    count: Any
+    scale: Any
+    optimizer: optax.GradientTransformation | None = field(metadata={"static": True})
+    with_marginal: bool = field(metadata={"static": True})
+
+
+def map_forecasts(grid: _Grid, model: NumericModel, case: Case) -> Forecast:
+    fit = fit_map(model, case, grid.coefs[:, None] * grid.scale, grid.optimizer, grid.count)
+
+    def forecast(row: Array, level: Array) -> Array:
+        return level.at[row].set(predict_targets(model, case, fit.eta[row]))
+
+    level = jnp.zeros((len(grid.coefs), *case.targets.time.shape))
+    level = lax.fori_loop(jnp.zeros_like(grid.count), grid.count, forecast, level)
+    per_fit = {"objective": fit.objective}
+    if grid.with_marginal:
+        at = (grid.coefs == 1).argmax()
+        marginal = _marginal(model, case, fit.z[at])
+        per_fit["marginal"] = jnp.full_like(fit.objective, jnp.nan).at[at].set(marginal)
+    return Forecast(
+        level, fit.status, fit.n_levels, eta=fit.eta[:, : model.n_etas], per_fit=per_fit
+    )
+
+
+def _marginal(model: NumericModel, case: Case, z: Array) -> Array:
+    etas = jnp.stack([typical_eta(model, case), model.eta(z)])
+    typical, fitted = lax.map(lambda eta: predict_levels(model, case, eta), etas)
+    case = without_impossible_levels(model, case, typical)
+    return marginal_deviance(model, case, z, fitted, information(model, case, z))
+
+
+def build(model: PopulationModel, settings: MethodSettings) -> Iterator[FlattenedMap]:
     """`conventional` with the flattened ones, and `conventional-all` if named or needed."""
     names, conventional = settings.methods, CONVENTIONAL in settings.methods
 
-    def fitting(coefs: list[float], conventional: bool, all_levels: bool) -> Method:
+    def fitting(coefs: list[float], conventional: bool, all_levels: bool) -> FlattenedMap:
         descending = np.array(sorted(coefs, reverse=True))
         return FlattenedMap(
             descending, conventional, settings.optimizer, settings.average_models, all_levels
@@ -99,14 +134,6 @@ def describe(method: str, manifest: Mapping[str, Any]) -> str:
         FLATTENED: "The flattened method multiplied the prior term of the MAP objective by "
         f"{grid_in_words(manifest['settings']['flat_coefs'])}, unsquared.",
     }[method]
-
-
-def forecast_from(model: NumericModel, case: Case, fit: Fit) -> Forecast:
-    """The forecast at each of the fit's estimates."""
-    level = lax.map(lambda eta: predict_targets(model, case, eta), fit.eta)
-    return Forecast(
-        level, fit.status, fit.n_levels, eta=fit.eta, per_fit={"objective": fit.objective}
-    )
 
 
 @jax.tree_util.register_dataclass

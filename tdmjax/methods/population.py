@@ -24,7 +24,7 @@ class Population:
     """The typical patient with this patient's covariates and doses."""
 
     labels = (Label(POPULATION),)
-    needs = Needs(broadcasts=True)
+    needs = Needs(broadcasts=True, fits_etas=False)
     columns = Columns()
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast:

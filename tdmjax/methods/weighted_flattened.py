@@ -4,8 +4,8 @@ The objective is c (data term) + (1 - c) (prior term), equation 6 of Pham et al.
 flattened one with the coefficient (1 - c) / c, and c = 0.5 is conventional MAP.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -16,17 +16,17 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from tdmjax.inference.kalman.transition import is_gap, pass_time
-from tdmjax.inference.map.search import fit_map
 from tdmjax.methods import base
-from tdmjax.methods.map import FlattenedMap, forecast_from
+from tdmjax.methods.map import FlattenedMap
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.case import Case, Levels, Steps
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import predict_levels, typical_eta, walk
 from tdmjax.pk.small_algebra import dot, total
 from tdmjax.registry import METHODS, WEIGHTED
+from tdmjax.runs import any_by, spread
 from tdmjax.settings.commands import MethodSettings
-from tdmjax.variants import Label
+from tdmjax.variants import Label, VariantResult
 from tdmjax.vocabulary import SCHEMES, Status
 from tdmjax.wording import training_in_words
 
@@ -55,7 +55,6 @@ _HIDDEN = 8
 _LEARNING_RATE = 0.03
 # A feature counts as at most this many SDs from its mean, which keeps extrapolation short.
 _FARTHEST = 3.0
-NEEDS = base.Needs(all_levels=True, covariates=COVARIATES, broadcasts=True)
 FEWEST_PATIENTS = 20
 """The fewest that a fit may expect to learn from, given the cohort's size and its share of it."""
 
@@ -68,9 +67,26 @@ _SIZE_PENALTY = 8.0
 _MISTYPED = 5.0
 
 
-def typical_levels(model: NumericModel, case: Case) -> Float[Array, "level ..."]:
-    """The population's prediction of each level, in mg/L."""
-    return predict_levels(model, case, typical_eta(model, case))
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Features:
+    """What the weight is chosen from, and each level's typical value. It forecasts nothing."""
+
+    labels = (Label("features"),)
+    needs = base.Needs(all_levels=True, covariates=COVARIATES, broadcasts=True, fits_etas=False)
+    columns = base.Columns()
+
+    def __call__(self, model: NumericModel, case: Case) -> base.Forecast:
+        typical = predict_levels(model, case, typical_eta(model, case))
+        known, none = features(case, typical), jnp.zeros_like(case.fold)
+        return base.Forecast(
+            level=jnp.zeros_like(case.targets.time)[None],
+            status=none[None],
+            n_levels=none,
+            per_fit={"features": known[None]},
+            per_level={"typical": typical[None]},
+            carried=known,
+        )
 
 
 def features(case: Case, predicted: Float[Array, "level ..."]) -> Float[Array, "feature ..."]:
@@ -192,40 +208,36 @@ def _interpolated(errors: Float[Array, "weight batch"], log_odds: Array) -> Arra
     return errors[0] + dot(jnp.diff(errors, axis=0), passed)
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class WeightedFlattened:
     """The method, once `WeightLearner` has trained it.
 
-    Attributes
-    ----------
-    history : "last" if the fit may use only the preceding occasion. The weight sees earlier ones.
+    The weight sees all earlier levels, and the fit those that the study's `history` allows.
     """
 
     learned: base.Learned
-    history: str = field(default="last", metadata={"static": True})
 
     labels = (Label(WEIGHTED),)
-    needs = NEEDS
+    needs = base.Needs(broadcasts=True, staged=True)
     columns = base.Columns(per_fit=("objective", "weight"))
+    first_pass = Features()
 
-    def __call__(self, model: NumericModel, case: Case) -> base.Forecast:
-        own = {name: _own_fit(array, case.fold) for name, array in self.learned.items()}
-        network = Network._make(own[name] for name in Network._fields)
-        known = features(case, typical_levels(model, case))
-        log_odds = network.log_odds(inputs(known, own["centre"], own["scale"]))
-        case = to_fit(case, self.history, own["trained"])
-        fit = fit_map(model, case, jnp.exp(-log_odds)[None])
-        return forecast_from(model, case, fit)._replace(
-            status=jnp.where(own["trained"], fit.status, Status.TOO_FEW_TO_TRAIN),
-            per_fit={"objective": fit.objective, "weight": jax.nn.sigmoid(log_odds)[None]},
+    def __call__(self, model: NumericModel, case: Case, run: base.KernelCaller) -> base.Forecast:
+        coef, trained = map(np.asarray, run(_coefficients, self.learned, case.carried, case.fold))
+        forecast = FlattenedMap(np.ones(1))(model, case, run, scale=coef)
+        return forecast._replace(
+            status=np.where(trained, forecast.status, Status.TOO_FEW_TO_TRAIN),  # type: ignore[arg-type]
+            n_levels=trained * np.asarray(forecast.n_levels),
+            per_fit={**(forecast.per_fit or {}), "weight": 1 / (1 + coef[None])},
         )
 
 
-def to_fit(case: Case, history: str, trained: Array | bool = True) -> Case:
-    """`case` with only the levels that the fit may use."""
-    allowed = True if history == "all" else case.levels.occasions_ago == 0
-    return case._replace(levels=case.levels._replace(used=case.levels.used & allowed & trained))
+def _coefficients(learned: base.Learned, features: Array, fold: Array) -> tuple[Array, Array]:
+    """Each case's flattening coefficient, and whether its fit could be trained."""
+    own = {name: _own_fit(array, fold) for name, array in learned.items()}
+    network = Network._make(own[name] for name in Network._fields)
+    log_odds = network.log_odds(inputs(features, own["centre"], own["scale"]))
+    return jnp.exp(-log_odds), own["trained"]
 
 
 def _own_fit(by_fit: ArrayLike, fold: Array) -> Array:
@@ -251,29 +263,27 @@ class _Examples(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightLearner:
-    """Trains `WeightedFlattened`. `history` is the study's: "last" or "all"."""
-
-    history: str = "last"
+    """Trains `WeightedFlattened`."""
 
     name = WEIGHTED
-    needs = NEEDS
+    covariates = COVARIATES
     most_patients = 4000
-    schemes = SCHEMES
 
-    def train(
-        self,
-        batches: Sequence[base.TrainingBatch],
-        folds: Bool[np.ndarray, "fit fold"],
-        run: base.KernelCaller,
-    ) -> base.Learned:
+    def train(self, training: base.Training, folds: Bool[np.ndarray, "fit fold"]) -> base.Learned:
         # Counted over the cohort, so that no status depends on how patients fall into folds.
-        cohort = {patient for batch in batches for patient in batch.patient[batch.active]}
-        patients = len(cohort) * folds.sum() // folds.size
+        patients = len(np.unique(training.patient[training.applies])) * folds.sum() // folds.size
         if patients < FEWEST_PATIENTS:
             return _stacked([_neutral(patients, trained=False)] * len(folds))
-        examples = _joined([_examples(batch, self.history, run) for batch in batches])
+        known = training.forecast(Features(), SCHEMES)
+        swept = training.forecast(FlattenedMap(np.exp(-LOG_ODDS)), SCHEMES)
+        typical, count = known[0].per_level["typical"], len(LOG_ODDS)
+        parts = (
+            _examples(training, own, swept[i * count : (i + 1) * count], typical)
+            for i, own in enumerate(known)
+        )
+        examples = _joined(list(parts))
         chosen = folds[:, examples.fold] & examples.sound
-        return _stacked([_fit(examples.take(own), run) for own in chosen])
+        return _stacked([_fit(examples.take(own), training.run) for own in chosen])
 
     def notices(self, learned: base.Learned) -> list[str]:
         if learned["trained"].all():
@@ -289,11 +299,11 @@ class WeightLearner:
         return {"training_patients": learned["patients"].astype(int).tolist()}
 
     def method(self, learned: base.Learned) -> WeightedFlattened:
-        return WeightedFlattened(learned, self.history)
+        return WeightedFlattened(learned)
 
 
 def build(model: PopulationModel, settings: MethodSettings) -> list[base.Learner]:
-    return [WeightLearner(settings.cases.history)]
+    return [WeightLearner()]
 
 
 def describe(method: str, manifest: Mapping[str, Any]) -> str:
@@ -315,45 +325,57 @@ def _stacked(fits: list[base.Learned]) -> base.Learned:
     return {name: np.stack([fit[name] for fit in fits]) for name in fits[0]}
 
 
-def _examples(batch: base.TrainingBatch, history: str, run: base.KernelCaller) -> _Examples:
-    """The batch's levels that could be forecast at every one of `LOG_ODDS`."""
-    case, observed = batch.case, batch.observed
-    fitted = np.asarray(to_fit(case, history).levels.used)
-    forecast, known, typical = run(_at_every_weight, batch.model, case, fitted)
-    level, ok = forecast.level, (forecast.status == Status.OK).all(axis=0)
+def _examples(
+    training: base.Training, known: VariantResult, swept: list[VariantResult], typical: np.ndarray
+) -> _Examples:
+    """The levels that could be forecast under one scheme at every one of `LOG_ODDS`."""
+    case, position = spread(training.end - training.cut)
+    target, level = training.cut[case] + position, np.array([one.forecast for one in swept])
+    observed = training.value[target]
     with np.errstate(invalid="ignore", divide="ignore"):
         errors = 2 * (level - observed) / (level + observed)
     # A forecast on the censored side of a limit is not known to be wrong.
-    errors = np.where(batch.cens * errors < 0, 0.0, errors)
-    target, lane = np.nonzero(ok & np.isfinite(errors).all(axis=0))
+    errors = np.where(training.cens[target] * errors < 0, 0.0, errors)
+    scheme = known.variant.levels
+    used = (training.scheme == SCHEMES.index(scheme)) | (scheme == "all")
     # The tightest prior forecasts nearly as the population does.
-    sound = _sound(batch, np.concatenate([typical, level[0]]))
-    fold = np.asarray(case.fold)[lane]
-    return _Examples(
-        known[:, lane], errors[:, target, lane], batch.patient[lane], fold, sound[target, lane]
+    with np.errstate(invalid="ignore", divide="ignore"):
+        ratios = (
+            np.log(np.where(used, training.value / typical, np.nan)),
+            np.log(observed / level[0]),
+        )
+    columns = (
+        known.per_fit["features"][:, case],
+        errors,
+        training.patient[case],
+        training.fold[case],
+    )
+    return _Examples(*columns, _sound(training, case, *ratios)).take(
+        np.flatnonzero(np.isfinite(errors).all(axis=0))
     )
 
 
-def _at_every_weight(
-    model: NumericModel, case: Case, fitted: Bool[Array, "level ..."]
-) -> tuple[base.Forecast, Array, Array]:
-    """Forecasts from the `fitted` levels; the features; the population's prediction of levels."""
-    typical, sweep = typical_levels(model, case), FlattenedMap(jnp.exp(-LOG_ODDS))
-    forecast = sweep(model, case._replace(levels=case.levels._replace(used=fitted)))
-    return forecast, features(case, typical), typical
+def _sound(
+    training: base.Training, case: np.ndarray, of_levels: np.ndarray, of_targets: np.ndarray
+) -> np.ndarray:
+    """For each target, whether neither it nor any level before it looks mistyped.
 
-
-def _sound(batch: base.TrainingBatch, typical: Float[np.ndarray, "sample lane"]) -> np.ndarray:
-    """For each target, whether neither it nor any level before it looks mistyped."""
-    levels = batch.case.levels
-    values = np.concatenate([np.where(levels.used, levels.value, np.nan), batch.observed])
-    with np.errstate(invalid="ignore", divide="ignore"):
-        ratio = np.ma.masked_invalid(np.log(values / typical))
-    # The population counts as one more level, which settles which of two is the odd one.
-    usual = np.ma.median(np.ma.vstack([ratio, np.zeros_like(batch.patient)]), axis=0)
-    odd = (np.abs(ratio - usual) > np.log(_MISTYPED)).filled(False)
-    past, targets = np.split(odd, [len(levels.used)])
-    return ~targets & ~past.any(axis=0)
+    Each has its ln(measured / typical). The population counts as one more level of every case,
+    which settles which of two is the odd one.
+    """
+    cases, (past, position) = len(training.cut), spread(training.cut - training.first)
+    ratio = np.concatenate(
+        [of_levels[training.first[past] + position], of_targets, np.zeros(cases)]
+    )
+    ratio, owner = (
+        np.where(np.isfinite(ratio), ratio, np.nan),
+        np.concatenate([past, case, np.arange(cases)]),
+    )
+    order, count = np.lexsort((ratio, owner)), np.bincount(owner[~np.isnan(ratio)])
+    start = np.searchsorted(owner[order], np.arange(cases))
+    usual = (ratio[order[start + (count - 1) // 2]] + ratio[order[start + count // 2]]) / 2
+    odd = np.abs(ratio - usual[owner]) > np.log(_MISTYPED)
+    return ~odd[len(past) : -cases] & ~any_by(past, odd[: len(past)], cases)[case]
 
 
 def _joined(parts: list[_Examples]) -> _Examples:

@@ -7,7 +7,7 @@ by all the cases of a batch.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import Array, Bool, Float, Int
@@ -119,6 +119,8 @@ class Case(NamedTuple):
     fold : which part of the cohort the patient is in, for cross-fitting.
     max_unfinished : an iterative method may give up, with `Status.UNFINISHED`, when no more than
         this many cases of the batch still need it. The engine runs those again together.
+    carried : what a method's `first_pass` found or, if it is `sequential`, what it left at the
+        cut-off of the case before. Otherwise None.
     """
 
     steps: Steps
@@ -126,6 +128,7 @@ class Case(NamedTuple):
     targets: Samples
     fold: Int[Array, "..."]
     max_unfinished: Int[Array, ""]
+    carried: Any = None
 
 
 def case_axes(batch: Case) -> Case:

@@ -3,6 +3,7 @@
 Nothing here loads JAX, since `check` builds timelines too.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
@@ -26,6 +27,7 @@ FOREVER = 1e30
 """The span of a reset, in hours."""
 
 UNDOSED = -1
+PERIPHERALS = (("Q", "V2"), ("Q3", "V3"))
 
 MOST_STEPS = 1_000_000
 """In one course. Each dose has a step for every event that comes while it may be going in."""
@@ -83,6 +85,9 @@ class Kinetics(Protocol):
     def observe(self, amounts: "Amounts", parameters: "Parameters") -> "Array":
         """The concentration that a level measures, in mg/L."""
 
+    def time_constant(self, parameters: Mapping[str, np.ndarray]) -> np.ndarray | float:
+        """A bound on the hours in which drug that is in the body falls to 1/e of itself."""
+
 
 @dataclass(frozen=True)
 class LinearKinetics:
@@ -112,6 +117,13 @@ class LinearKinetics:
 
     def observe(self, amounts: "Amounts", parameters: "Parameters") -> "Array":
         return amounts.body[0] / parameters["V"]
+
+    def time_constant(self, parameters: Mapping[str, np.ndarray]) -> np.ndarray | float:
+        """The sum of those of all modes, which is Vss / CL + V2 / Q + V3 / Q3 + 1 / KA."""
+        hours = parameters["V"] / parameters["CL"] + (1 / parameters["KA"] if self.oral else 0)
+        for flow, size in PERIPHERALS[: self.compartments - 1]:
+            hours = hours + parameters[size] * (1 / parameters["CL"] + 1 / parameters[flow])
+        return hours
 
 
 def kinetics_of(structure: Structure) -> Kinetics:

@@ -12,7 +12,7 @@ from numpy.random import Generator
 
 from tdmjax.model.population import PopulationModel, Structure
 from tdmjax.pk.kinetics import Kinetics, kinetics_of
-from tdmjax.pk.small_algebra import dot
+from tdmjax.pk.small_algebra import UNROLLED, dot
 
 
 @jax.tree_util.register_dataclass
@@ -22,7 +22,8 @@ class NumericModel:
 
     The vector `eta` holds the model's `n_etas` random effects. With between-occasion variability
     it goes on with a deviation for each of `occasion_etas` on the first occasion, then on the
-    second, and so on.
+    second, and so on. Occasions beyond the last take those places again, and one before the first
+    has no deviation.
 
     Attributes
     ----------
@@ -46,6 +47,8 @@ class NumericModel:
 
     def eta(self, z: Float[Array, "eta ..."]) -> Float[Array, "eta ..."]:
         """Random effects from their standardised form."""
+        if len(z) > UNROLLED:
+            return jnp.tensordot(self.cholesky, z, 1)
         columns = self.cholesky.T.reshape(self.cholesky.shape + (1,) * (z.ndim - 1))
         return dot(columns, z[:, None])
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from tdmjax.model.population import DOSE_PARAMETER_CAP, DOSE_PARAMETERS
 from tdmjax.pk.case import Amounts, Case, Parameters, Samples, Steps
 from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.small_algebra import total
+from tdmjax.pk.small_algebra import UNROLLED, preaccumulated, row_at
 
 State = TypeVar("State")
 Step = TypeVar("Step")
@@ -21,6 +21,7 @@ Step = TypeVar("Step")
 
 STRIDE = ContextVar("stride", default=1)
 """Steps in each turn of the loop. The engine raises it for a GPU, where a turn is costly."""
+_FEW_OCCASIONS = 4
 
 
 def walk(
@@ -94,15 +95,28 @@ def _on(model: NumericModel, multipliers: Array, iov_occasion: Array | None) -> 
     combined = [multipliers[j] for j in range(model.n_etas)]
     for position, j in enumerate(model.occasion_etas):
         by_occasion = multipliers[model.n_etas + position :: len(model.occasion_etas)]
-        n_occasions = jnp.arange(len(by_occasion)).reshape((-1,) + (1,) * (by_occasion.ndim - 1))
-        combined[j] = combined[j] * total(jnp.where(n_occasions == iov_occasion, by_occasion, 0.0))
+        combined[j] = combined[j] * _of_occasion(by_occasion, jnp.asarray(iov_occasion))
     return combined
+
+
+def _of_occasion(multipliers: Array, occasion: Array) -> Array:
+    place, count = jnp.maximum(occasion, 0) % len(multipliers), len(multipliers)
+    if count > _FEW_OCCASIONS:
+        shape = jnp.broadcast_shapes(multipliers.shape[1:], place.shape)
+        extra = range(1, 2 + len(shape) - multipliers.ndim)
+        own = row_at(jnp.broadcast_to(jnp.expand_dims(multipliers, extra), (count, *shape)), place)
+    else:
+        own = jnp.asarray(sum(jnp.where(place == i, multipliers[i], 0.0) for i in range(count)))
+    return jnp.where(occasion < 0, 1.0, own)
 
 
 def advance_individual(
     model: NumericModel, multipliers: Array, old: Amounts, step: Steps
 ) -> Amounts:
-    return model.kinetics.advance(old, step, individual_parameters(model, multipliers, step))
+    advance = model.kinetics.advance
+    if len(multipliers) > UNROLLED:
+        advance = preaccumulated(advance)
+    return advance(old, step, individual_parameters(model, multipliers, step))
 
 
 def concentrations(

@@ -4,15 +4,20 @@
 two numbers. Written out like this, every operation runs along the trailing axis of cases.
 """
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, Num
 
 Arrays = TypeVar("Arrays")
-_UNROLLED = 8
+UNROLLED = 8
+"""The longest axis whose sums are written out."""
+MOST_ELIMINATED = 40
 
 
 def fusion_barrier(arrays: Arrays) -> Arrays:
@@ -35,7 +40,7 @@ reciprocal.defjvps(lambda tangent, result, _: -tangent * result * result)
 
 def total(values: Num[Array, "n ..."]) -> Num[Array, "..."]:
     """The sum over the leading axis. A short one is written out, so that XLA can fuse it."""
-    if len(values) > _UNROLLED:
+    if len(values) > UNROLLED:
         return values.sum(axis=0, dtype=values.dtype)
     return sum((values[i] for i in range(1, len(values))), values[0])
 
@@ -49,36 +54,85 @@ def identity(like: Float[Array, "n ..."]) -> Float[Array, "n n ..."]:
     return jnp.eye(len(like)).reshape((len(like),) * 2 + (1,) * (like.ndim - 1))
 
 
+def _eliminate(matrix: Float[Array, "n m ..."]) -> tuple[Array, Array, Array]:
+    """Gauss-Jordan elimination: the reduced matrix, and each pivot's row and value when it is used.
+
+    A negative pivot is taken as positive, which turns a Newton step on a ridge downhill.
+    """
+    rows = jnp.arange(len(matrix)).reshape((-1,) + (1,) * (matrix.ndim - 1))
+
+    def one_column(matrix: Array, j: Array) -> tuple[Array, Any]:
+        row, column = (lax.dynamic_index_in_dim(matrix, j, axis) for axis in (0, 1))
+        pivot = lax.dynamic_index_in_dim(row, j, 1)
+        row, column = fusion_barrier((row * (1 / jnp.abs(pivot)), column))
+        return jnp.where(rows == j, row, matrix - column * row), (row[0], pivot[0, 0])
+
+    reduced, used = lax.scan(one_column, matrix, jnp.arange(len(matrix)))
+    return reduced, used[0], used[1]
+
+
 def factorize(
     matrix: Float[Array, "n n ..."],
-) -> tuple[list[Array], list[Array], Bool[Array, "..."]]:
-    """L D L' of a symmetric matrix: L's columns below the diagonal, D, and whether D > 0.
-
-    A negative pivot is made positive, which turns a Newton step on a ridge downhill.
-    """
-    matrix = fusion_barrier(matrix)
-    columns, pivots, positive = [], [], jnp.bool_(True)
-    while len(matrix):
-        positive &= matrix[0, 0] > 0
-        pivots.append(jnp.abs(matrix[0, 0]))
-        columns.append(matrix[0, 1:] / pivots[-1])
-        matrix = fusion_barrier(matrix[1:, 1:] - columns[-1][:, None] * matrix[0, 1:])
-    return columns, pivots, positive
+) -> tuple[Float[Array, "n n ..."], Float[Array, "n ..."]]:
+    """L and D of L D L', for a positive definite matrix."""
+    _, rows, pivots = _eliminate(matrix)
+    lower = jnp.tri(len(matrix)).reshape(identity(pivots).shape)
+    return lower * rows.swapaxes(0, 1), jnp.abs(pivots)
 
 
 def solve(
     matrix: Float[Array, "n n ..."], vector: Float[Array, "n ..."]
 ) -> tuple[Float[Array, "n ..."], Bool[Array, "..."]]:
-    """inv(matrix) @ vector through `factorize`, and whether the matrix was positive definite."""
-    columns, pivots, positive = factorize(matrix)
-    scaled, vector = [], fusion_barrier(vector)
-    for column, pivot in zip(columns, pivots, strict=True):
-        scaled.append(vector[0] / pivot)
-        vector = fusion_barrier(vector[1:] - column * vector[0])
-    solution: list[Array] = []
-    for column, entry in zip(columns[::-1], scaled[::-1], strict=True):
-        solution.insert(0, entry - sum(column[i] * known for i, known in enumerate(solution)))
-    return fusion_barrier(jnp.stack(fusion_barrier(solution))), positive
+    """inv(matrix) @ vector, and whether the symmetric matrix was positive definite.
+
+    One of more than `MOST_ELIMINATED` rows must be, and is left to LAPACK.
+    """
+    if len(matrix) > MOST_ELIMINATED:
+        root = lax.linalg.cholesky(jnp.moveaxis(matrix, (0, 1), (-2, -1)), symmetrize_input=False)
+        solution = cho_solve((root, True), jnp.moveaxis(vector, 0, -1)[..., None])[..., 0]
+        return jnp.moveaxis(solution, -1, 0), jnp.isfinite(solution[..., 0])
+    reduced, _, pivots = _eliminate(jnp.concatenate([matrix, vector[:, None]], axis=1))
+    return reduced[:, -1], total(jnp.where(pivots > 0, 0.0, 1.0)) == 0
+
+
+def weighted_outer(
+    weight: Float[Array, "item ..."], vectors: Float[Array, "item n ..."]
+) -> Float[Array, "n n ..."]:
+    """The sum of weight x v v'."""
+    if vectors.shape[1] > UNROLLED:
+        return jnp.einsum("ki...,kj...->ij...", weight[:, None] * vectors, vectors)
+    return dot(weight[:, None, None], vectors[:, :, None] * vectors[:, None])
+
+
+def preaccumulated(function: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    """A function of each case's own numbers, differentiated once for each of them that varies.
+
+    Forward mode then costs little more for many directions than for a few.
+    """
+
+    def derivative(arguments: tuple, tangents: tuple) -> tuple[Arrays, Arrays]:
+        (leaves, tree), changes = jax.tree.flatten(arguments), jax.tree.leaves(tangents)
+        varying = [i for i, change in enumerate(changes) if not isinstance(change, SymbolicZero)]
+
+        point = [leaves[i] for i in varying]
+
+        def of_varying(*values: Array) -> Arrays:
+            moved = dict(enumerate(leaves)) | dict(zip(varying, values, strict=True))
+            return function(*jax.tree.unflatten(tree, moved.values()))
+
+        def along(axis: Array) -> tuple[Arrays, Arrays]:
+            direction = [jnp.full_like(value, axis[i]) for i, value in enumerate(point)]
+            return jax.jvp(of_varying, point, direction)
+
+        value, partials = jax.vmap(along, out_axes=(None, 0))(jnp.eye(len(varying)))
+        return value, jax.tree.map(
+            lambda slopes: sum(slopes[j] * changes[i] for j, i in enumerate(varying)),
+            fusion_barrier(partials),
+        )
+
+    wrapped = jax.custom_jvp(function)
+    wrapped.defjvp(derivative, symbolic_zeros=True)
+    return wrapped
 
 
 def _places(table: Array, row: Array) -> Array:

@@ -20,7 +20,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 from scipy.special import ndtri
 
-from tdmjax.inference.kalman.filter import run_filter, unpack_state
+from tdmjax.inference.kalman.filter import first_checkpoint, run_filter, unpack_state
 from tdmjax.inference.kalman.transition import SHOCKS, drift_path, known_deviation, moments
 from tdmjax.inference.posterior import posterior_nodes, with_full_likelihood
 from tdmjax.methods.base import Needs
@@ -97,26 +97,28 @@ class KalmanStates:
         return self.method.needs
 
     def __call__(self, model: NumericModel, case: Case) -> States:
-        settings, now = self.method.settings(case), len(model.cholesky)
-        belief, readings = run_filter(model, case, settings)
+        settings, now = self.method.settings(case.fold), len(model.cholesky)
+        start = first_checkpoint(model, case.targets, settings)
+        last = run_filter(model, case, settings, start)[0]
+        belief = last.belief
         # The etas of occasions come last, since their number depends on the batch.
         order = np.r_[: model.n_etas, now : len(belief.mean), model.n_etas : now]
         covariance = jnp.moveaxis(belief.covariance[order][:, order], -1, 0)
         root = jnp.linalg.cholesky(covariance + _JITTER * np.eye(len(order)))[:, order.argsort()]
         shocks, z = np.split(_normal_points(SHOCKS + len(order), self.count), [SHOCKS])
         state = belief.mean[:, None] + jnp.einsum("cij,jn->inc", root, z)
-        first_marker = moments(case.steps, case.targets).first_marker
+        first_marker = moments(case.steps, case.targets, start.moment).first_marker
         x = state[now] - known_deviation(settings, case.targets, first_marker)[0]
         values = jnp.concatenate([state, x[None], shocks[..., None] + jnp.zeros_like(x)])
-        return States(values, jnp.full_like(x, 1 / self.count), readings.used.sum(axis=0))
+        return States(values, jnp.full_like(x, 1 / self.count), last.n_levels)
 
     def unpack(
         self, model: NumericModel, case: Case, values: Array, at: Steps | Samples
     ) -> tuple[Amounts, Parameters]:
-        return unpack_state(model, self.method.settings(case), values[: -1 - SHOCKS], at)
+        return unpack_state(model, self.method.settings(case.fold), values[: -1 - SHOCKS], at)
 
     def drift(self, model: NumericModel, case: Case, values: Array) -> Drift:
-        settings, x, shocks = self.method.settings(case), values[-1 - SHOCKS], values[-SHOCKS:]
+        settings, x, shocks = self.method.settings(case.fold), values[-1 - SHOCKS], values[-SHOCKS:]
         return lambda length, hours: jnp.exp(
             drift_path(settings, x, shocks, length / 24, hours / 24) - x
         )

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from tdmjax.cohort.cohort import Cohort
-from tdmjax.engine.backend import REPLICATE_SIZING, call
+from tdmjax.engine.backend import call
 from tdmjax.engine.cases import Cases, open_courses
 from tdmjax.engine.histories import Histories, build_histories
-from tdmjax.engine.packing import Block, Packer, blocks
-from tdmjax.engine.run import on_device
+from tdmjax.engine.packing import REPLICATE_LANES, Batch, Packer, Tasks
 from tdmjax.errors import InputError
 from tdmjax.evaluation.tally import Tally
 from tdmjax.inference.posterior import MOST_NODES
@@ -24,7 +23,7 @@ from tdmjax.regimen.summary import COLUMNS, Answers, last_weights, regimen_table
 from tdmjax.runner.jobs import ShardResult, count_misfits
 from tdmjax.runs import any_by, latest, run_starts
 from tdmjax.settings.groups import CaseOptions, RegimenOptions
-from tdmjax.vocabulary import DOSE, LEVEL, RESET, RESET_AND_DOSE, ROUNDING_HOURS, SCHEMES, Status
+from tdmjax.vocabulary import DOSE, LEVEL, RESET, RESET_AND_DOSE, ROUNDING_HOURS, Status
 
 # A day needs a sort for every dose, and so gets one node in this many.
 _THINNING = 4
@@ -44,12 +43,13 @@ class RegimensJob:
     def __call__(self, cohort: Cohort, device: Any) -> ShardResult:
         histories = build_histories(open_courses(cohort, self.options), self.model)
         self._require_short_lags(histories)
-        answers, packer = self._blank(histories), Packer(histories, self.source.needs)
+        answers, needs = self._blank(histories), self.source.needs
+        packer = Packer(histories, device, needs.covariates)
         thorough = replace(self, source=replace(self.source, count=MOST_NODES))
         for job, due in ((self, Status.OK), (thorough, Status.POOR_INTEGRATION)):
-            chosen = np.flatnonzero(answers.status == due)
-            for _, block in blocks(packer, chosen, ["all"], REPLICATE_SIZING):
-                job._fill(answers, packer, block, device)
+            tasks = Tasks.under("all", np.flatnonzero(answers.status == due))
+            for batch in packer.batches(tasks, needs, lanes=REPLICATE_LANES):
+                job._fill(answers, batch, device)
         tables = regimen_tables(histories.cases, self.candidates, answers)
         return ShardResult(tables, Tally(), _counts(cohort, histories, answers))
 
@@ -77,14 +77,13 @@ class RegimensJob:
             ),
         )
 
-    def _fill(self, answers: Answers, packer: Packer, block: Block, device: Any) -> None:
-        chosen, (model, case) = block.chosen, on_device(packer, block, device)
-        case = packer.under(case, block, SCHEMES.index("all"), np.ones(block.shape.lanes, bool))
+    def _fill(self, answers: Answers, batch: Batch, device: Any) -> None:
+        chosen, model, case = batch.lanes[: len(batch.tasks)], batch.model, batch.case
         values, weight, n_levels = call(exposure.present_states, device, self.source, model, case)
         patients = exposure.Patients(self.source, model, case, values)
         weight = weight.T[: len(chosen)].copy()
         for i, schedule in enumerate(self._schedules()):
-            wait = block.padded(answers.waits[i, chosen])
+            wait = batch.padded(answers.waits[i, chosen])
             for day, parts in enumerate(self._horizons(patients, schedule, wait, device)):
                 answers.summary[:, :, i, :, day][:, chosen] = summarise(
                     parts[:, :, : len(chosen)],

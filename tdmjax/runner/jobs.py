@@ -1,7 +1,7 @@
 """What each command computes for one shard. A job is picklable, and may run on another machine."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -15,7 +15,7 @@ from tdmjax.engine.covariates import misfits
 from tdmjax.engine.histories import Histories, build_histories
 from tdmjax.engine.run import run_methods
 from tdmjax.evaluation.errors import scored_by_any
-from tdmjax.evaluation.evaluate import tally, tally_sweep
+from tdmjax.evaluation.evaluate import tally
 from tdmjax.evaluation.strata import Plan
 from tdmjax.evaluation.tally import Tally
 from tdmjax.methods.averaging import combine_models
@@ -110,31 +110,6 @@ class StudyJob:
         return Columns(
             *(tuple(dict.fromkeys(sum(names, ()))) for names in zip(*declared, strict=True))
         )
-
-
-class SweepJob(StudyJob):
-    """A study that keeps only sums, and holds one scheme's forecasts at a time."""
-
-    def __call__(self, cohort: Cohort, device: Any) -> ShardResult:
-        cases = forecast_cases(cohort, self.options)
-        counts, targets = count_cases(cases), describe_targets(cases, ())
-        # As in a study, only patients with a level of some scheme are resampled.
-        listed = np.any([cases.has(scheme) for scheme in self.schemes], axis=0)[cases.targets[0]]
-        scored = np.zeros(len(listed), bool)
-
-        def by_scheme() -> Iterator[list[VariantResult]]:
-            for entry in self.entries:
-                histories = build_histories(cases, entry.model)
-                counts.update(count_misfits(histories))
-                for scheme in self.schemes:
-                    results = run_methods(histories, entry.methods, [scheme], device, lean=True)
-                    counts.update(count_unfitted(cases, results))
-                    scored[scored_by_any(targets, results, self.plan.options)] = True
-                    yield [result.of_targets(listed) for result in results]
-
-        summed = tally_sweep(targets[listed], by_scheme(), self.plan) if listed.any() else Tally()
-        counts.update(count_scored(cases, scored))
-        return ShardResult(scored_sample(cases, scored, self.described_key), summed, counts)
 
 
 @dataclass(frozen=True)

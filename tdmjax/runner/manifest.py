@@ -65,6 +65,7 @@ class Manifest(Conclusions):
     device: NotRequired[str]
     cohort: NotRequired[CohortRecord]
     files: NotRequired[list[str]]
+    seconds: NotRequired[dict[str, float]]
 
 
 def begin_manifest(

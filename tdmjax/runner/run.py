@@ -9,10 +9,9 @@ from typing import Any, Generic, TypeVar
 import pandas as pd
 
 from tdmjax.cohort.cohort import Cohort, as_source
-from tdmjax.engine.backend import SIZINGS, find_devices, standard_settings
+from tdmjax.engine.backend import SIZINGS, find_devices, seconds_spent, standard_settings
 from tdmjax.engine.cases import Cases
 from tdmjax.engine.compatibility import require_usable
-from tdmjax.engine.histories import build_histories
 from tdmjax.methods.base import Learned, Learner
 from tdmjax.methods.build import build_methods
 from tdmjax.model.population import PopulationModel
@@ -46,6 +45,7 @@ class Run(Generic[S_co]):
     Attributes
     ----------
     manifest : what is known before the work. It never changes; `conclude` adds the rest.
+    began : what `seconds_spent` gave at the start.
     """
 
     settings: S_co
@@ -55,6 +55,7 @@ class Run(Generic[S_co]):
     folder: ResultFolder | None
     manifest: Manifest
     progress: Progress
+    began: dict[str, float]
 
     def compute(self, job: Job) -> Finished:
         sharding, device = self.settings.sharding, self.settings.cases.device
@@ -73,13 +74,14 @@ class Run(Generic[S_co]):
         conclusions: Conclusions,
         report: Reporter | None = None,
     ) -> Result:
-        return conclude(tables, self.manifest | conclusions, self.folder, report)
+        return conclude(tables, self.manifest | conclusions, self.folder, self.began, report)
 
 
 @contextmanager
 def running(
     command: str, given: Any, settings: S, progress: Progress | bool | None
 ) -> Iterator[Run[S]]:
+    began = seconds_spent()
     models, source = load_models(settings.model), as_source(given, settings.reading.mapping)
     inputs = Inputs.of(source, settings)
     folder, device = claim_output(settings, inputs), find_devices(settings.cases.device)[0]
@@ -97,7 +99,7 @@ def running(
         manifest = without_named_patients(manifest, surveyed.sample.courses)
         identity = identity_of(manifest, settings.reading, shard_rows)
         with working(folder, identity), standard_settings():
-            yield Run(settings, models, surveyed, device, folder, manifest, progress)
+            yield Run(settings, models, surveyed, device, folder, manifest, progress, began)
 
 
 def working(folder: ResultFolder | None, identity: Mapping[str, Any]) -> AbstractContextManager:
@@ -126,7 +128,7 @@ def train_on(
     run: Run, learner: Learner, model: PopulationModel, sample: Cases, *, cross_fit: bool
 ) -> Learned:
     run.progress(f"Training {learner.name} for {model.name}", 0, None)
-    return train_learner(learner, build_histories(sample, model), run.device, cross_fit)
+    return train_learner(learner, sample, model, run.device, cross_fit)
 
 
 def _from_file(
@@ -158,11 +160,16 @@ def conclude(
     tables: Mapping[str, StoredTable],
     manifest: Manifest,
     folder: ResultFolder | None,
+    began: dict[str, float],
     report: Reporter | None = None,
 ) -> Result:
     """The result, written with its `report` if there is a folder for it."""
+
+    def timed() -> Manifest:
+        return manifest | {"seconds": {k: round(x, 3) for k, x in seconds_spent(began).items()}}
+
     if folder is None:
-        return Result(tables, manifest)
+        return Result(tables, timed())
     tables = {name: table() if callable(table) else table for name, table in tables.items()}
     short = {name: table for name, table in tables.items() if isinstance(table, pd.DataFrame)}
     for name, table in tables.items():
@@ -172,5 +179,5 @@ def conclude(
             folder.stage_parts(name, table)
     if report:
         report(Result(tables, manifest), folder.staged)
-    folder.publish(manifest)
+    folder.publish(timed())
     return load_result(folder.path).holding(short)

@@ -5,7 +5,7 @@ import io
 import json
 import os
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tdmjax.cohort.cohort import Cohort
-from tdmjax.engine.backend import find_devices
+from tdmjax.engine.backend import add_seconds, find_devices, seconds_spent
 from tdmjax.errors import InputError
 from tdmjax.evaluation.tally import Tally
 from tdmjax.files import write_atomically
@@ -36,6 +36,7 @@ class Finished(NamedTuple):
     parts: dict[str, list[Any]]
     tally: Tally
     counts: Counter[str]
+    seconds: Mapping[str, float] = {}
 
 
 class _Pool(NamedTuple):
@@ -63,6 +64,7 @@ def run_shards(
             parts[name] += files
         tally += shard.tally
         counts.update(shard.counts)
+        add_seconds(shard.seconds)
         progress("Forecasting", done, survey.n_shards)
     return Finished(dict(parts), tally, counts)
 
@@ -90,9 +92,10 @@ def _in_order(
 
 
 def _compute(job: Job, cohort: Cohort, device: str, index: int) -> Finished:
-    devices = find_devices(device)
+    devices, before = find_devices(device), seconds_spent()
     tables, tally, counts = job(cohort, devices[index % len(devices)])
-    return Finished({name: [to_parquet(table)] for name, table in tables.items()}, tally, counts)
+    parts = {name: [to_parquet(table)] for name, table in tables.items()}
+    return Finished(parts, tally, counts, seconds_spent(since=before))
 
 
 @contextmanager

@@ -3,55 +3,53 @@
 import hashlib
 import json
 import tomllib
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tdmjax.cohort.cohort import courses_at
 from tdmjax.engine.backend import call
-from tdmjax.engine.histories import Histories
+from tdmjax.engine.cases import Cases, forecast_cases
+from tdmjax.engine.histories import build_histories
 from tdmjax.engine.packing import FOLDS, Packer
-from tdmjax.engine.run import batches
+from tdmjax.engine.run import run_method
 from tdmjax.errors import InputError
-from tdmjax.methods.base import Learned, Learner, TrainingBatch
+from tdmjax.methods.base import Learned, Learner, Training
 from tdmjax.model.load import library_names, load_model
 from tdmjax.model.population import PopulationModel
 from tdmjax.model.schema import PROSE
+from tdmjax.pk.numeric_model import numeric_model
 from tdmjax.runner.manifest import without_partitions
 from tdmjax.vocabulary import Status
 
 FORMAT, VERSION = "tdmjax trained methods", 2
 
 
-def train_learner(learner: Learner, histories: Histories, device: Any, cross_fit: bool) -> Learned:
+def train_learner(
+    learner: Learner, sample: Cases, model: PopulationModel, device: Any, cross_fit: bool
+) -> Learned:
     """With `cross_fit`, fit i leaves out fold i, whose patients it will forecast."""
-
-    def run(function: Callable[..., Any], *arguments: Any) -> Any:
-        return call(function, device, *arguments)
-
-    folds = ~np.eye(FOLDS, dtype=bool) if cross_fit else np.ones((1, FOLDS), bool)
-    return learner.train(list(_training_batches(learner, histories, device)), folds, run)
-
-
-def _training_batches(
-    learner: Learner, histories: Histories, device: Any
-) -> Iterator[TrainingBatch]:
-    cases = histories.cases
-    keys = cases.cohort.courses["patient_key"].to_numpy()
-    patient = np.unique(keys, return_inverse=True)[1][cases.course]
-    chosen = np.flatnonzero(
-        (histories.terms.status == Status.OK) & (patient < learner.most_patients)
+    keys = sample.cohort.courses["patient_key"].to_numpy()
+    patient, cases = np.unique(keys, return_inverse=True)[1], sample
+    if len(kept := np.flatnonzero(patient < learner.most_patients)) < len(patient):
+        cases = forecast_cases(courses_at(sample.cohort, kept), sample.options)
+    packer, levels = Packer(build_histories(cases, model), device, learner.covariates), cases.levels
+    training = Training(
+        numeric_model(model),
+        *(cases.first, cases.cut, cases.end, patient[kept][cases.course], packer.fold),
+        applies=packer.histories.terms.status == Status.OK,
+        value=np.where(cases.is_fittable, levels.value, np.nan),
+        cens=levels.cens,
+        scheme=levels.scheme,
+        forecast=partial(run_method, packer),
+        run=lambda function, *arguments: call(function, device, *arguments),
     )
-    values = np.where(cases.is_fittable, cases.levels.value, np.nan)
-    for batch in batches(Packer(histories, learner.needs), chosen, learner.schemes, device):
-        block, active = batch.block, batch.active
-        present = np.asarray(block.case.targets.present) & active
-        targets = np.where(present, values[block.targets], np.nan), cases.levels.cens[block.targets]
-        yield TrainingBatch(
-            batch.model, batch.case, batch.scheme, active, *targets, patient[block.lanes]
-        )
+    return learner.train(
+        training, ~np.eye(FOLDS, dtype=bool) if cross_fit else np.ones((1, FOLDS), bool)
+    )
 
 
 @dataclass(frozen=True)

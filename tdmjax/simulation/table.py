@@ -7,15 +7,15 @@ import pandas as pd
 from numpy.random import Generator
 
 from tdmjax.cohort.cohort import Cohort
-from tdmjax.engine.backend import SIZINGS, find_devices
+from tdmjax.engine.backend import find_devices
 from tdmjax.engine.cases import whole_courses
 from tdmjax.engine.histories import Histories, build_histories
-from tdmjax.engine.packing import Block
+from tdmjax.engine.packing import Batch
 from tdmjax.engine.predict import simulate_levels
 from tdmjax.errors import InputError
 from tdmjax.model.load import load_model
 from tdmjax.model.population import PopulationModel
-from tdmjax.pk.numeric_model import NumericModel, draw_etas, numeric_model
+from tdmjax.pk.numeric_model import draw_etas, numeric_model
 from tdmjax.progress import Progress
 from tdmjax.runs import latest, run_starts
 from tdmjax.settings.groups import CaseOptions, SimulationOptions
@@ -164,11 +164,13 @@ def _treated(
     by_step = clearance[histories.start], since_level[histories.start]
     uniform = rng.random(len(events.clock))[levels.event]
 
-    def inputs(_: NumericModel, block: Block) -> tuple[DoseAdjustment, Truth]:
-        own = Prescription._make(values[..., block.lanes] for values in prescription)
-        return adjustment, Truth._make([own, *map(block.by_step, by_step), uniform[block.levels]])
+    def inputs(batch: Batch) -> tuple[DoseAdjustment, Truth]:
+        own = Prescription._make(values[..., batch.lanes] for values in prescription)
+        return adjustment, Truth._make(
+            [own, *map(batch.by_step, by_step), uniform[batch.rows.level]]
+        )
 
-    return simulate_levels(histories, treat, inputs, SIZINGS["cpu"], find_devices("cpu")[0])
+    return simulate_levels(histories, treat, inputs, find_devices("cpu")[0])
 
 
 def _events(

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.stats import norm
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from tdmjax.inference.kalman.gaussian import (
     Gaussian,
@@ -43,8 +43,10 @@ from tdmjax.inference.kalman.transition import (
     TRACE,
     FilterSettings,
     Leg,
+    Moment,
     count_outputs,
     drifted_parameters,
+    first_moment,
     legs_of,
     log_amounts,
     random_lags,
@@ -108,25 +110,55 @@ class _Update(NamedTuple):
     used: Bool[Array, "..."]
 
 
-def run_filter(
-    model: NumericModel, case: Case, settings: FilterSettings
-) -> tuple[Gaussian, Readings]:
-    """The state at the case's last level, and the readings of its levels and then its targets.
+class Checkpoint(NamedTuple):
+    """All that the filter keeps of a course up to a level, from which it can go on.
 
-    The case must hold one covariate, the marker. `unpack_state` reads a draw of the state.
+    Attributes
+    ----------
+    known : the known part of the deviation of ln CL.
+    n_levels : how many have been used.
     """
-    legs, n_levels = legs_of(case, settings), len(case.levels.used)
 
-    def one_leg(carry: tuple[_State, Mixture], numbered: tuple[Array, Leg]) -> tuple[Any, Any]:
+    state: _State
+    moment: Moment
+    known: Float[Array, "..."]
+    n_levels: Int[Array, "..."]
+
+    @property
+    def belief(self) -> Gaussian:
+        """`unpack_state` reads a draw of it."""
+        return merged(self.state.beliefs)
+
+
+def first_checkpoint(model: NumericModel, samples: Samples, settings: FilterSettings) -> Checkpoint:
+    """That of the start of the courses that have these samples."""
+    start = first_moment(samples)
+    none = jnp.zeros(start.day.shape, jnp.int32)
+    return Checkpoint(
+        _prior(model, settings, none.shape), start, start.day + settings.prior_shift, none
+    )
+
+
+def run_filter(
+    model: NumericModel, case: Case, settings: FilterSettings, start: Checkpoint
+) -> tuple[Checkpoint, Readings]:
+    """From `start` to the case's last level, with the readings of its levels and then its targets.
+
+    The case must hold one covariate, the marker.
+    """
+    legs, last = legs_of(case, settings, start.moment, start.known), len(case.levels.used) - 1
+
+    def one_leg(carry: tuple[_State, _State], numbered: tuple[Array, Leg]) -> tuple[Any, Any]:
         (state, at_last_level), (number, leg) = carry, numbered
         filtered = partial(_filter_leg, model, case.steps, settings, state, leg)
         state, readings = lax.cond(leg.sample.present.any(), filtered, lambda: _skipped(state))
-        return (state, _select(number < n_levels, state.beliefs, at_last_level)), readings
+        return (state, lax.cond(number == last, lambda: state, lambda: at_last_level)), readings
 
-    prior = _prior(model, settings, case.fold.shape)
     numbered = jnp.arange(len(legs.begin)), legs
-    (_, beliefs), readings = lax.scan(one_leg, (prior, prior.beliefs), numbered)
-    return merged(beliefs), readings
+    (_, state), readings = lax.scan(one_leg, (start.state, start.state), numbered)
+    moment, known = jax.tree.map(lambda field: field[last], (legs.end, legs.known_after))
+    n_levels = start.n_levels + total(readings.used.astype(jnp.int32))
+    return Checkpoint(state, moment, known, n_levels), readings
 
 
 def unpack_state(
@@ -159,6 +191,8 @@ def _filter_leg(
     if steps.unknown_gap is not None:
         anew = redrawn(parts, n_etas, leg.known_before, settings.gap_variance)
         parts = _select(leg.after_gap, anew, parts)
+    if leg.occasion_before is not None:
+        parts = _with_new_occasions(model, settings, leg, parts)
     inputs = Mixture(with_noise(parts, SHOCKS), weight)
     function = partial(transition, model, steps, settings, leg, start.eta)
     line, update = _iterate(model, settings, leg, inputs, function)
@@ -171,6 +205,20 @@ def _filter_leg(
     readings = _readings(model, settings, leg, merged(joint), after, update.used)
     result = _State(beliefs, line.point[:n_etas]), readings
     return _select(leg.sample.present, result, _skipped(start))
+
+
+def _with_new_occasions(
+    model: NumericModel, settings: FilterSettings, leg: Leg, parts: Gaussian
+) -> Gaussian:
+    """Each occasion that begins in the leg takes the place of one that no longer has any effect."""
+    each, prior = len(model.occasion_etas), _prior(model, settings, leg.level.shape).beliefs.parts
+    places = (len(model.cholesky) - model.n_etas) // each
+    place = (np.arange(len(parts.mean), dtype=np.int32) - model.n_etas) // each
+    place = place.reshape((-1,) + (1,) * (parts.mean.ndim - 1))
+    before, reached = jnp.asarray(leg.occasion_before), jnp.asarray(leg.end.occasion)
+    new = (place >= 0) & (place < places) & ((place - before - 1) % places < reached - before)
+    covariance = jnp.where(new[:, None] | new, prior.covariance, parts.covariance)
+    return Gaussian(jnp.where(new, 0.0, parts.mean), covariance)
 
 
 def _iterate(

@@ -81,24 +81,38 @@ class Moment(NamedTuple):
     day : days since the first dose, or the first after the latest gap.
     gaps : how many gaps of unknown length have passed.
     first_marker : the marker's first value from the course's first dose on; NaN if none yet.
+    occasion : the highest whose random effects have applied; None if the model has none.
     """
 
     day: Array
     gaps: Array
     first_marker: Array
+    occasion: Array | None
 
 
-def moments(steps: Steps, samples: Samples) -> Moment:
+def first_moment(samples: Samples) -> Moment:
+    """That of a course's start."""
+    zero = jnp.zeros_like(samples.time[0])
+    occasion = None if samples.iov_occasion is None else jnp.zeros_like(samples.iov_occasion[0])
+    return Moment(zero, zero, zero + jnp.nan, occasion)
+
+
+def moments(steps: Steps, samples: Samples, start: Moment) -> Moment:
     """The moment of each sample. Records before the first dose start no clock."""
+
+    def reached(moment: Moment, occasion: Array | None) -> Moment:
+        return moment._replace(occasion=jax.tree.map(jnp.maximum, moment.occasion, occasion))
 
     def on_step(moment: Moment, step: Steps) -> Moment:
         waiting = jnp.isnan(moment.first_marker) | ((moment.day == 0) & (moment.gaps == 0))
         first_marker = jnp.where(waiting, _marker(step), moment.first_marker)
-        return Moment(pass_time(moment.day, step)[0], moment.gaps + is_gap(step), first_marker)
+        day, gaps = pass_time(moment.day, step)[0], moment.gaps + is_gap(step)
+        return reached(Moment(day, gaps, first_marker, moment.occasion), step.iov_occasion)
 
-    zero = jnp.zeros_like(steps.span[0])
-    start = Moment(zero, zero, zero + jnp.nan)
-    return walk(start, steps, samples.stop, None, on_step, lambda moment, _: (moment, moment))[1]
+    def on_sample(moment: Moment, occasion: Array | None) -> tuple[Moment, Moment]:
+        return (reached(moment, occasion),) * 2
+
+    return walk(start, steps, samples.stop, samples.iov_occasion, on_step, on_sample)[1]
 
 
 def pass_time(day: Array, step: Steps) -> tuple[Array, Array]:
@@ -156,12 +170,14 @@ class Leg(NamedTuple):
     Attributes
     ----------
     after_gap : whether it holds a gap of unknown length. Its days then count from that gap.
+    occasion_before : the `Moment.occasion` at its start.
     known_before, known_after : the deviation's known part at the two ends.
     """
 
     begin: Int[Array, "*leg"]
     after_gap: Bool[Array, "..."]
     first_day: Array
+    occasion_before: Array | None
     end: Moment
     known_before: Array
     known_after: Array
@@ -170,7 +186,7 @@ class Leg(NamedTuple):
     cens: Array | None
 
 
-def legs_of(case: Case, settings: FilterSettings) -> Leg:
+def legs_of(case: Case, settings: FilterSettings, start: Moment, known_at_start: Array) -> Leg:
     """A leg for each level, and then for each target, which is a level that was not measured."""
 
     def before(ends: Array, first: Array | float) -> Array:
@@ -178,15 +194,16 @@ def legs_of(case: Case, settings: FilterSettings) -> Leg:
 
     levels, unseen = case.levels, jnp.full_like(case.targets.time, jnp.nan)
     samples = jax.tree.map(lambda *parts: jnp.concatenate(parts), levels.samples, case.targets)
-    ends = moments(case.steps, samples)
+    ends = moments(case.steps, samples, start)
     known = known_deviation(settings, samples, ends.first_marker)
-    after_gap = ends.gaps > before(ends.gaps, 0)
+    after_gap = ends.gaps > before(ends.gaps, start.gaps)
     return Leg(
         before(samples.stop, 0),
         after_gap,
-        jnp.where(after_gap, 0.0, before(ends.day, 0)),
+        jnp.where(after_gap, 0.0, before(ends.day, start.day)),
+        jax.tree.map(before, ends.occasion, start.occasion),
         ends,
-        before(known, settings.prior_shift),
+        before(known, known_at_start),
         known,
         samples,
         jnp.concatenate([jnp.where(levels.used, levels.value, jnp.nan), unseen]),

@@ -22,7 +22,7 @@ from tdmjax.inference.objective import (
 from tdmjax.pk.case import Case, case_axes
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import predict_levels, typical_eta
-from tdmjax.pk.small_algebra import dot, fusion_barrier, solve, total
+from tdmjax.pk.small_algebra import MOST_ELIMINATED, UNROLLED, dot, fusion_barrier, solve, total
 from tdmjax.vocabulary import Status
 
 # A fit has converged when Newton's step would move the etas by less than this. The step is then
@@ -31,6 +31,8 @@ TOLERANCE = 3e-5
 
 # With no prior, etas can run off to a plateau on which steps are small. That is no minimum.
 _RUN_OFF = 20.0
+# With more second derivatives than this, over all levels, learning them costs more than it saves.
+_MOST_CURVATURES = 10_000
 
 
 class Fit(NamedTuple):
@@ -65,7 +67,7 @@ class Descent(NamedTuple):
     """The point to evaluate next, and what was learned on the way to it."""
 
     z: Float[Array, "eta ..."]
-    curvature: Curvature
+    curvature: Curvature | None
     optimizer: Any
 
 
@@ -75,13 +77,15 @@ class Iterate(NamedTuple):
     Attributes
     ----------
     minimum : the objective, and then z, where Newton's step lands.
+    distance : the length of that step in eta.
     converged : whether that step is within `TOLERANCE`, whichever optimiser takes the steps.
     """
 
     predictions: Float[Array, "level ..."]
     data: Quadratic
-    curvature: Curvature
+    curvature: Curvature | None
     minimum: Float[Array, "objective_and_eta ..."]
+    distance: Float[Array, "..."]
     converged: Bool[Array, "..."]
     convex: Bool[Array, "..."]
 
@@ -117,8 +121,11 @@ class Problem(NamedTuple):
         return cls(model, case, _stepper(optimizer, model, case), kinks)
 
     def start(self, z: Array) -> Descent:
-        jacobian = jnp.zeros((len(self.case.levels.used), *z.shape))
-        curvature = Curvature(z, jacobian, jacobian[:, :, None] * jnp.zeros_like(z))
+        jacobian, curvature = jnp.zeros((len(self.case.levels.used), *z.shape)), None
+        if len(z) <= UNROLLED or (
+            len(z) <= MOST_ELIMINATED and len(jacobian) * len(z) ** 2 < _MOST_CURVATURES
+        ):
+            curvature = Curvature(z, jacobian, jacobian[:, :, None] * jnp.zeros_like(z))
         feasible = z if self.kinks is None else self.kinks.feasible(z)
         return Descent(feasible, curvature, self.stepper.init(z))
 
@@ -126,15 +133,17 @@ class Problem(NamedTuple):
         """One simulation. With `forget`, the last point was unrelated to this one."""
         model, z = self.model, descent.z
         predictions, jacobian = sensitivities(model, self.case, z)
-        curvature = _sr1_update(descent.curvature, z, jacobian, forget)
-        data = data_term(model, self.case, predictions, jacobian, curvature.hessians)
+        curvature = descent.curvature and _sr1_update(descent.curvature, z, jacobian, forget)
+        hessians = None if curvature is None else curvature.hessians
+        data = data_term(model, self.case, predictions, jacobian, hessians)
         here = self._objective(data, z, flat_coef)
         step, convex = solve(here.hessian, -here.gradient)
         taken = self._in_cell(z, step)
         lowest = here.value + dot(here.gradient, taken) / 2
         minimum = fusion_barrier(jnp.concatenate(fusion_barrier([lowest[None], z + taken])))
-        converged = is_within(model, step, TOLERANCE) & is_within(model, z, _RUN_OFF)
-        return Iterate(predictions, data, curvature, minimum, converged, convex)
+        distance = length_in_eta(model, step)
+        converged = fusion_barrier((distance < TOLERANCE) & (length_in_eta(model, z) < _RUN_OFF))
+        return Iterate(predictions, data, curvature, minimum, distance, converged, convex)
 
     def step(self, descent: Descent, iterate: Iterate, flat_coef: Array, afresh: Array) -> Descent:
         """The optimiser's next point. It may start `afresh` at another coefficient at no cost."""
@@ -152,7 +161,7 @@ class Problem(NamedTuple):
             [n_levels == 0, unfinished, jnp.isinf(objective)],
             [Status.NO_USABLE_LEVEL, Status.UNFINISHED, Status.NOT_CONVERGED],
             Status.OK,
-        )
+        ).astype(jnp.int8)
         z = jnp.where(jnp.isinf(objective)[:, None], jnp.nan, z)
         eta = jnp.moveaxis(self.model.eta(jnp.moveaxis(z, 1, 0)), 0, 1)
         return Fit(eta, z, objective, status, n_levels, evaluations)
@@ -202,9 +211,9 @@ def no_minimum(zero: Array) -> Array:
     return jnp.concatenate([jnp.full_like(zero[:1], jnp.inf), zero])
 
 
-def is_within(model: NumericModel, step: Array, tolerance: float) -> Bool[Array, "..."]:
+def length_in_eta(model: NumericModel, step: Array) -> Float[Array, "..."]:
     in_eta = fusion_barrier(model.eta(step))
-    return fusion_barrier(dot(in_eta, in_eta) < tolerance**2)
+    return jnp.sqrt(dot(in_eta, in_eta))
 
 
 def _sr1_update(curvature: Curvature, z: Array, jacobian: Array, forget: Array) -> Curvature:
@@ -255,10 +264,7 @@ def _differentiable_objective(
     def objective(z: Array, hessian: Any = None) -> Array:  # line searches pass on every extra
         at = jax.lax.stop_gradient(z)
         predictions, jacobian = sensitivities(model, case, at)
-        no_hessians = jnp.zeros_like(jacobian[:, None])
-        local = with_prior(
-            data_term(model, case, predictions, jacobian, no_hessians), at, flat_coef
-        )
+        local = with_prior(data_term(model, case, predictions, jacobian, None), at, flat_coef)
         return local.value + local.gradient @ (z - at)
 
     return objective

@@ -15,14 +15,19 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from tdmjax.inference.map import starts
-from tdmjax.inference.map.local import Descent, Fit, Problem, is_within, no_minimum
+from tdmjax.inference.map.local import Descent, Fit, Problem, length_in_eta, no_minimum
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import typical_eta
 from tdmjax.pk.small_algebra import fusion_barrier, row_at, with_row
 
 # A later chain is abandoned once its Newton step lands this near the best minimum known.
-_SAME_MINIMUM = 0.03
+_SAME_MINIMUM = 0.4
+# It goes on to its next coefficient once a step this short lands above that minimum, by this much
+# for each unit of the coefficient.
+_NEARLY_CONVERGED, _CLEARLY_ABOVE = 0.05, 0.1
+# Unless this share of a batch needs a search, those that do are left for a batch of their own.
+_MOSTLY = 2 / 3
 
 
 class _Search(NamedTuple):
@@ -41,10 +46,12 @@ def fit_map(
     case: Case,
     flat_coefs: Any = 1.0,
     optimizer: optax.GradientTransformation | None = None,
+    count: Any = None,
 ) -> Fit:
     """Minimise the objective at each of `flat_coefs`, which must be in descending order.
 
     For a single number, the result has no axis of coefficients. A fit that failed has NaN etas.
+    With `count`, only the first so many are fitted, and the rest must repeat the last of those.
 
     The default optimiser is `damped_newton`. Whichever one takes the steps, convergence is judged
     by the length of Newton's step, and the same search for other minima is made.
@@ -64,20 +71,29 @@ def fit_map(
         jnp.broadcast_to(unsolved, (len(coefs), *unsolved.shape)),
         none,
     )
-    chains = starts.Chains(model, coefs, problem.kinks)
-    found = lax.while_loop(
-        lambda search: jnp.sum(search.task.chain < search.chains) > case.max_unfinished,
-        partial(_iteration, problem, coefs, chains, starts.nonlinearity(on_axes, used)),
-        first,
+    last = jnp.int32((len(coefs) if count is None else count) - 1)
+    chains = starts.Chains(model, coefs, last, problem.kinks)
+    iteration = partial(
+        _iteration, problem, coefs, chains, starts.Doubt.of(model, problem.case, on_axes)
     )
+    found = lax.while_loop(partial(_goes_on, case.max_unfinished), iteration, first)
     return problem.fit(found.best, found.task.chain < found.chains, found.evaluations)
 
 
+def _goes_on(max_unfinished: Array, search: _Search) -> Array:
+    running, searches = search.task.chain < search.chains, search.chains > 1
+    kinds = jnp.stack([running, running & ~searches, searches, search.chains > 0]).astype(jnp.int32)
+    running, descending, searching, fitted = kinds.reshape(4, -1).sum(axis=1)
+    waits = (max_unfinished > 0) & (searching < _MOSTLY * fitted)
+    return jnp.where(waits, descending, running) > max_unfinished
+
+
 def _iteration(
-    problem: Problem, coefs: Array, chains: starts.Chains, departure: Array, search: _Search
+    problem: Problem, coefs: Array, chains: starts.Chains, doubt: starts.Doubt, search: _Search
 ) -> _Search:
     model, task, z = problem.model, search.task, search.descent.z
-    iterate = problem.evaluate(search.descent, row_at(coefs, task.coef), task.iteration == 0)
+    flat_coef = row_at(coefs, task.coef)
+    iterate = problem.evaluate(search.descent, flat_coef, task.iteration == 0)
     found, known = iterate.minimum, row_at(search.best, task.coef)
     running = task.chain < search.chains
     converged, failed = running & iterate.converged, task.iteration >= problem.stepper.patience
@@ -85,21 +101,23 @@ def _iteration(
     change = search.change.after(task, converged & (found[0] < known[0] - 1e-6), found[1:])
     best = with_row(search.best, task.coef, kept)
 
-    met = is_within(model, found[1:] - known[1:], _SAME_MINIMUM) & (known[0] < jnp.inf)
-    doubtful = (
-        starts.may_be_local(model, problem.case, z, iterate.predictions, departure)
-        | ~iterate.convex
-    )
+    met = (length_in_eta(model, found[1:] - known[1:]) < _SAME_MINIMUM) & (known[0] < jnp.inf)
+    beaten = iterate.convex & (iterate.distance < _NEARLY_CONVERGED)
+    beaten &= found[0] > known[0] + _CLEARLY_ABOVE * flat_coef
+    some, much = doubt.at(model, problem.case, z, flat_coef, iterate)
     if problem.kinks is not None:
         met &= problem.kinks.same_cell(z, known[1:])
-        doubtful |= problem.kinks.count > 0
-    count = jnp.where(running & (failed | (converged & doubtful)), chains.count, search.chains)
+        much |= problem.kinks.count > 0
+    wanted = jnp.where(failed | much, chains.all, chains.few * some)
+    decides = running & (task.chain == 0) & (failed | converged)
+    count = fusion_barrier(jnp.maximum(search.chains, wanted * decides))
 
     # A later chain that fails is given up, as if it had met the best minimum.
-    following = chains.after(task, converged | failed, met | failed, change)
+    done, met = fusion_barrier((converged | failed | beaten, met | failed))
+    following = chains.after(task, count, done, met, change)
     following = fusion_barrier(jax.tree.map(partial(jnp.where, running), following, task))
     flat_coef = row_at(coefs, following.coef)
     descent = problem.step(search.descent, iterate, flat_coef, following.iteration == 1)
-    start = chains.start(following.chain, kept[1:], best[-1, 1:], change)
+    start = chains.start(following.chain, count, kept[1:], best, change)
     descent = descent._replace(z=jnp.where(following.iteration == 0, start, descent.z))
     return _Search(descent, following, count, change, best, search.evaluations + running)

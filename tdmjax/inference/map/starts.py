@@ -7,22 +7,24 @@ both by a large volume, which dilutes, and by a small one, which empties fast.
 Fits form *chains*, in which each coefficient starts from its neighbour's solution:
 
 - Chain 0 starts at zero and runs from the largest coefficient to the smallest. Often that is all.
-- Where `may_be_local` says so, sets of chains start far out. Two sets run the other way, from
-  around zero and from around the best minimum, and a third runs down from the conventional
-  coefficient. Each chain ends when it meets the best minimum known.
+- Where there is some `Doubt`, a set of chains starts far out around zero and runs the other way.
+  Each chain ends when it meets the best minimum known.
+- Where there is much, another set starts around the best minimum, and a third runs down from the
+  conventional coefficient.
 - With an eta on the lag, each set also has a start behind each of the `Kinks`.
 - A last chain goes back up from the last `BasinChange`. A basin that the others fell into only at
   a small coefficient is often the best at larger ones too.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from tdmjax.inference.kinks import Kinks
-from tdmjax.inference.objective import LOWEST_CONCENTRATION
+from tdmjax.inference.map.local import Iterate
+from tdmjax.inference.objective import LOWEST_CONCENTRATION, level_deviances
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import predict_levels
@@ -30,9 +32,11 @@ from tdmjax.pk.small_algebra import dot, fusion_barrier, total
 
 START_DISTANCE = 2.5
 # Set below the least values at which descent missed the best minimum in simulated cohorts.
-_NONLINEAR = 0.9
+_SOME_DOUBT, _MUCH_DOUBT = 0.7, 2.5
 _FAR_FROM_PRIOR = 1.4
 _FAR_FROM_LEVEL = 2.5
+# The deviance of a level that the etas have no freedom left to explain, as a rule.
+_USUAL_MISFIT = 1.5
 _AROUND_BEST, _FALLING, _RETRACE = 2, 3, 4
 # Following a basin to the next coefficient takes fewer iterations than this.
 _SAME_BASIN_ITERATIONS = 4
@@ -78,26 +82,41 @@ def nonlinearity(
     return jnp.where(used, turn, 0.0).max(axis=0)
 
 
-def may_be_local(
-    model: NumericModel,
-    case: Case,
-    z: Float[Array, "eta ..."],
-    predictions: Array,
-    departure: Array,
-) -> Bool[Array, "..."]:
-    """Whether the minimum at `z` leaves room for a better one.
+class Doubt(NamedTuple):
+    """What decides whether a minimum leaves room for a better one.
 
-    A better one lies about as near to zero, so the `departure` from linearity must be enough within
-    that distance. Or the minimum is a poor one: far from the prior, or far from a level. With more
-    compartments, folds also run between the axes that are measured, so less departure is enough.
+    Attributes
+    ----------
+    departure : the `nonlinearity` of the predictions.
+    floor : about the lowest that the data term could be at any etas.
     """
-    eta, level = fusion_barrier(model.eta(z)), case.levels.value
-    misfit = (predictions > _FAR_FROM_LEVEL * level) | (level > _FAR_FROM_LEVEL * predictions)
-    return fusion_barrier(
-        (departure * (jnp.sqrt(dot(z, z)) + 0.5) > _NONLINEAR / model.structure.compartments)
-        | (dot(eta, eta) > _FAR_FROM_PRIOR**2)
-        | (total(jnp.where(case.levels.used & misfit, 1.0, 0.0)) > 0)
-    )
+
+    departure: Float[Array, "..."]
+    floor: Float[Array, "..."]
+
+    @classmethod
+    def of(cls, model: NumericModel, case: Case, on_axes: Array) -> "Doubt":
+        levels = case.levels
+        exact = level_deviances(model, case, levels.value)
+        exact = exact if levels.cens is None else jnp.where(levels.cens == 0, exact, 0.0)
+        surplus = jnp.maximum(total(levels.used.astype(float)) - 2, 0)
+        return cls(nonlinearity(on_axes, levels.used), total(exact) + _USUAL_MISFIT * surplus)
+
+    def at(
+        self, model: NumericModel, case: Case, z: Array, flat_coef: Array, iterate: Iterate
+    ) -> tuple[Bool[Array, "..."], Bool[Array, "..."]]:
+        """Whether there is some doubt of the minimum at `z`, and whether there is much.
+
+        A better one can gain no more than the data term's excess over its floor, which bounds its
+        distance from zero. There must be a fold within that reach, or else the minimum is a poor
+        one: far from the prior, or far from a level.
+        """
+        excess = jnp.maximum(iterate.data.value - self.floor, 0.0)
+        turn = self.departure * jnp.sqrt(dot(z, z) + excess / jnp.maximum(flat_coef, 1e-9))
+        eta, level, predicted = fusion_barrier(model.eta(z)), case.levels.value, iterate.predictions
+        misfit = (predicted > _FAR_FROM_LEVEL * level) | (level > _FAR_FROM_LEVEL * predicted)
+        poor = (dot(eta, eta) > _FAR_FROM_PRIOR**2) | (total(1.0 * (case.levels.used & misfit)) > 0)
+        return fusion_barrier((poor | (turn > _SOME_DOUBT), ~iterate.convex | (turn > _MUCH_DOUBT)))
 
 
 class Task(NamedTuple):
@@ -122,29 +141,26 @@ class BasinChange(NamedTuple):
 
 
 class Chains:
-    """The chains for a list of coefficients in descending order.
+    """The chains for a list of coefficients in descending order, which ends at position `last`.
 
     Attributes
     ----------
-    count : how many there are in a full search.
+    few, all : how many there are in a search of one set, and in a full search.
     """
 
     def __init__(
-        self, model: NumericModel, coefs: Float[Array, "coef ..."], kinks: Kinks | None
+        self, model: NumericModel, coefs: Float[Array, "coef ..."], last: Any, kinks: Kinks | None
     ) -> None:
-        self._axes, self._last, self._kinks = n_starts(model), len(coefs) - 1, kinks
+        self._axes, self._last, self._kinks = n_starts(model), last, kinks
         self._starts = self._axes + (0 if kinks is None else kinks.count)
-        self._conventional = jnp.minimum(total((coefs > 1).astype(jnp.int32)), self._last)
-        # With one compartment, the set around the best minimum adds too little to pay for.
-        self._skips_set = model.structure.compartments == 1 and len(coefs) > 1
-        if len(coefs) > 1:
-            self.count = jnp.int32(2 + (3 - self._skips_set) * self._starts)
-        else:  # the first set of starts, and the second if the prior is flattened
-            self.count = 1 + self._starts * (1 + (coefs[0] < 1).astype(jnp.int32))
+        self._conventional = jnp.minimum(total((coefs > 1).astype(jnp.int32)), last)
+        # A lone coefficient has no way to fall, and nothing to retrace.
+        sets = jnp.where(last > 0, _FALLING, _AROUND_BEST)
+        self.few, self.all = (jnp.int32(1 + n * self._starts + (last > 0)) for n in (1, sets))
 
-    def after(self, task: Task, done: Array, met: Array, change: BasinChange) -> Task:
+    def after(self, task: Task, count: Array, done: Array, met: Array, change: BasinChange) -> Task:
         """What follows an iteration that may be `done`, or have `met` the best minimum known."""
-        start_set, next_set = self._start_set(task.chain), self._start_set(task.chain + 1)
+        start_set, next_set = (self._start_set(task.chain + i, count) for i in (0, 1))
         done = done | (met & (start_set == _RETRACE))
         neighbour = task.coef + jnp.where((start_set == 0) | (start_set == _FALLING), 1, -1)
         beyond = (neighbour < 0) | (neighbour > self._last)
@@ -159,11 +175,14 @@ class Chains:
             jnp.where(ended, 0, jnp.where(done, 1, task.iteration + 1)),
         )
 
-    def start(self, chain: Array, known: Array, flattest: Array, change: BasinChange) -> Array:
-        """Where a later chain begins, from the best minimum here and at the last coefficient."""
-        start_set = self._start_set(chain)
+    def start(
+        self, chain: Array, count: Array, known: Array, best: Array, change: BasinChange
+    ) -> Array:
+        """Where a later chain begins, from the best minimum `known` here and the `best` of all."""
+        start_set = self._start_set(chain, count)
         distance = jnp.maximum(jnp.sqrt(dot(known, known)), START_DISTANCE)
         which = fusion_barrier((chain - 1) % self._starts)
+        flattest = lax.dynamic_index_in_dim(best, self._last, keepdims=False)[1:]
         start = jnp.where(start_set == _AROUND_BEST, flattest, 0.0)
         start += distance * fusion_barrier(direction(which, known))
         if self._kinks is not None:
@@ -171,7 +190,7 @@ class Chains:
             start = self._kinks.feasible(jnp.where(which < self._axes, start, behind))
         return jnp.where(start_set == _RETRACE, change.z, start)
 
-    def _start_set(self, chain: Array) -> Array:
+    def _start_set(self, chain: Array, count: Array) -> Array:
         """The set that a chain is in, from 1. Chain 0 and the last are sets of their own."""
-        start_set = -(-chain // self._starts)
-        return fusion_barrier(start_set + (start_set >= _AROUND_BEST) * self._skips_set)
+        retraces = (self._last > 0) & (chain > 0) & (chain == count - 1)
+        return fusion_barrier(jnp.where(retraces, _RETRACE, -(-chain // self._starts)))

@@ -12,10 +12,8 @@ from jaxtyping import Array, ArrayLike
 
 from tdmjax.pk.case import Amounts, Parameters, Steps
 from tdmjax.pk.events import by_compartment
-from tdmjax.pk.kinetics import TIE_HOURS
+from tdmjax.pk.kinetics import PERIPHERALS, TIE_HOURS
 from tdmjax.pk.small_algebra import reciprocal
-
-_PERIPHERALS = (("Q", "V2"), ("Q3", "V3"))
 
 
 class Modes(NamedTuple):
@@ -42,7 +40,7 @@ def disposition(parameters: Parameters) -> Disposition:
     per_volume = reciprocal(parameters["V"])
     transfers = [
         (parameters[flow] * per_volume, parameters[flow] * reciprocal(parameters[size]))
-        for flow, size in _PERIPHERALS
+        for flow, size in PERIPHERALS
         if flow in parameters
     ]
     if len(transfers) == 2:
