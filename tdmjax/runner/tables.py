@@ -16,7 +16,7 @@ from tdmjax.engine.covariates import covariate_in_force
 from tdmjax.methods.base import Columns
 from tdmjax.pk.events import Events
 from tdmjax.runs import Index, carried_forward, run_starts
-from tdmjax.variants import SETTINGS, VariantResult
+from tdmjax.variants import VariantResult
 from tdmjax.vocabulary import ABSENT, SCHEMES, STATUS_LABELS
 
 
@@ -167,14 +167,22 @@ def _long(
 
 
 def to_parquet(table: pa.Table) -> pa.Buffer:
-    """The table as a Parquet file in memory. Readers get coded text back as plain text."""
+    """The table as a Parquet file in memory. Readers get coded text back as plain text.
+
+    Every variant repeats the shared columns. In pages that hold several variants, Zstandard finds
+    the repeats even at its fastest, which makes the file smaller and quicker to write.
+    """
     repetitive = [f.name for f in table.schema if not pa.types.is_floating(f.type)]
     sink = pa.BufferOutputStream()
     pq.write_table(
         table,
         sink,
         store_schema=False,
-        use_dictionary=[*repetitive, *SETTINGS],
+        use_dictionary=repetitive,
+        compression="zstd",
+        compression_level=-1,
+        data_page_size=4 << 20,
+        max_rows_per_page=1 << 20,
         write_statistics=False,
         write_batch_size=16_384,
     )
