@@ -1,5 +1,10 @@
 """The command line: arguments and summaries, nothing else."""
 
-from tdmjax.cli.app import main
+from tdmjax.cli.process import tune_process
 
-__all__ = ["main"]
+
+def main() -> None:
+    tune_process()
+    from tdmjax.cli import app  # loads NumPy, which reads the environment at once
+
+    app.main()

@@ -30,7 +30,7 @@ def test_malformed_strata_are_refused(by):
 
 
 def test_options_load_neither_jax_nor_pandas():
-    code = "import sys, tdmjax.cli; sys.exit(len({'jax', 'pandas'} & {*sys.modules}))"
+    code = "import sys, tdmjax.cli.app; sys.exit(len({'jax', 'pandas'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
