@@ -86,8 +86,8 @@ class Events:
     def only(self, kept: np.ndarray) -> "Events":
         """These events. A record whose own is left out has the one before it."""
         *columns, of_record = self.columns()
-        place = np.cumsum(kept) - 1
-        return Events(*[*(column[kept] for column in columns), place[of_record]])
+        rows, place = np.flatnonzero(kept), np.cumsum(kept) - 1
+        return Events(*[*(column[rows] for column in columns), place[of_record]])
 
     def columns(self) -> list[np.ndarray]:
         return [getattr(self, field.name) for field in fields(self)]
@@ -119,8 +119,10 @@ def _one_axis(clock: np.ndarray, opens: np.ndarray) -> Index:
 def last_of_episode(events: Events, which: Index) -> Index:
     """The event that cancels what `which` began: the next to empty, or the course's last."""
     ends = np.flatnonzero(events.empties | events.closes_course)
-    following = ends[np.minimum(np.searchsorted(ends, which, side="right"), len(ends) - 1)]
-    return np.where(events.closes_course[which], which, following)
+    last = np.append(ends.repeat(np.diff(ends, prepend=0)), ends[-1])
+    closes = np.flatnonzero(events.closes_course)
+    last[closes] = closes
+    return last[which]
 
 
 def _with_implied_doses(written: Events, records: Records) -> Events:
@@ -161,7 +163,8 @@ def _inserted(
 
 def infusion_hours(records: Records) -> np.ndarray:
     """How long each record's dose runs, before any bioavailability. A bolus takes no time."""
-    return np.divide(records.amt, records.rate, out=records.dur.copy(), where=records.rate > 0)
+    with np.errstate(divide="ignore", invalid="ignore"):  # a masked division is far slower
+        return np.where(records.rate > 0, records.amt / records.rate, records.dur)
 
 
 def hours_to_enter(

@@ -59,11 +59,11 @@ def _steps(event: Index, **fields: np.ndarray | float) -> Timeline:
 def _in_order(parts: list[Timeline]) -> Timeline:
     """Parts merged by event; within an event, the earlier part comes first."""
     filled = [part for part in parts if len(part.event)] or parts[:1]
-    joined = [np.concatenate(columns) for columns in zip(*filled, strict=True)]
-    if (np.diff(joined[0]) >= 0).all():
-        return Timeline(*joined)
-    order = np.argsort(joined[0], kind="stable")
-    return Timeline(*(column[order] for column in joined))
+    joined = filled[0] if len(filled) == 1 else Timeline(*map(np.hstack, zip(*filled, strict=True)))
+    if (joined.event[1:] >= joined.event[:-1]).all():
+        return joined
+    order = np.argsort(joined.event, kind="stable")
+    return Timeline(*(column.take(order) for column in joined))
 
 
 def _constant_infusions(records: Records, events: Events) -> Timeline:
@@ -126,9 +126,11 @@ def _while_active(
 ) -> Timeline:
     """A step for each event from `first` on, while the dose given `ago` hours earlier goes in."""
     left = to_ticks(reach[events.source[first]] - ago)
-    end = np.searchsorted(events.tick, events.tick[first] + left)
-    end = np.minimum(np.maximum(end, first + (ago == 0)), last_of_episode(events, first))
-    counts = np.maximum(end - first, 0)
+    until, end = events.tick[first] + left, first + ((left > 0) | (ago == 0))
+    # Most doses are in by the next event, and only the others need a search.
+    longer = np.flatnonzero(events.tick.take(first + 1, mode="clip") < until)
+    end[longer] = np.searchsorted(events.tick, until[longer])
+    counts = np.minimum(end, last_of_episode(events, first)) - first
     _require_few_steps(events, first, counts)
     group, position = spread(counts)
     first, ago = first[group], ago[group]
