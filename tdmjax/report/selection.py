@@ -1,5 +1,8 @@
 """Which rows of a result a figure or a sentence is about."""
 
+from collections import Counter
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 
@@ -42,7 +45,7 @@ def where(rows: pd.DataFrame, **wanted: object) -> pd.DataFrame:
     kept = np.ones(len(rows), bool)
     for name, value in wanted.items():
         if value is not None:
-            kept &= (rows[name] == value).to_numpy()
+            kept &= rows[name].array == value
     return rows[kept]
 
 
@@ -80,7 +83,7 @@ def models_in_order(result: Result) -> list[str]:
 
 
 def named(rows: pd.DataFrame) -> pd.DataFrame:
-    names = map(variant_name, rows["method"], rows.filter(SETTINGS).to_numpy(float))
+    names = map(variant_name, rows["method"].tolist(), rows.filter(SETTINGS).to_numpy(float))
     return rows.assign(name=list(names))
 
 
@@ -127,10 +130,11 @@ def at_best_settings(
     """`rows`, named, where a method with over `most` settings keeps its best under one scheme."""
     metrics = result.metrics
     keys = ["model", "method", *metrics.filter(SETTINGS)]
-    grids = metrics.dropna(subset=keys[2:], how="all")[keys].drop_duplicates()
-    crowded = grids[grids.groupby(["model", "method"])["model"].transform("size") > most]
-    best = where(result.best, levels=levels or main_scheme(result))
-    return named(rows[~_among(rows, crowded, keys) | _among(rows, best, keys)])
+    grids = {key for key in _tuples(metrics, keys) if any(x is not None for x in key[2:])}
+    sizes = Counter(key[:2] for key in grids)
+    best = _tuples(where(result.best, levels=levels or main_scheme(result)), keys)
+    hidden = {key for key in grids if sizes[key[:2]] > most}.difference(best)
+    return named(rows[np.array([key not in hidden for key in _tuples(rows, keys)], bool)])
 
 
 def one_for_each_method(result: Result, name: str, **chosen: str) -> pd.DataFrame:
@@ -150,6 +154,6 @@ def without_population(rows: pd.DataFrame) -> pd.DataFrame:
     return rest if len(rest) else rows
 
 
-def _among(rows: pd.DataFrame, others: pd.DataFrame, keys: list[str]) -> np.ndarray:
-    joined = rows[keys].merge(others[keys].drop_duplicates(), "left", indicator=True)
-    return (joined["_merge"] == "both").to_numpy()
+def _tuples(rows: pd.DataFrame, keys: list[str]) -> Iterator[tuple]:
+    """Each row's values, with None for NaN, which would equal nothing."""
+    return zip(*(rows[key].to_numpy(object, na_value=None) for key in keys), strict=True)
