@@ -48,7 +48,8 @@ class Cohort:
         ======== ======= ==============================================================
     covariates : one row per record of `events`; upper-case names; NaN where nothing was recorded,
         for nothing is carried within a course. Numeric columns are float64, the standard ones in
-        their default units. Text columns are categorical and serve only to stratify.
+        their default units. Text columns are categorical and serve only to stratify. Boolean
+        ones are 0/1 columns that only the description of the cohort reads.
     units : of a cohort that `check` gives: the stated unit of each covariate that is not standard.
     left_out : how many patients that check left out.
     """

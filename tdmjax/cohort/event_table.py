@@ -18,6 +18,7 @@ from tdmjax.cohort.fields import Fields, dose_fields, level_fields, refuse_infus
 from tdmjax.cohort.pmetrics import in_pmetrics_order, pmetrics_codes
 from tdmjax.cohort.records import Draft, hours_since_first, patients_of, settle_records
 from tdmjax.cohort.side_table import SideTable
+from tdmjax.cohort.unused import DRUGS
 from tdmjax.runs import run_starts
 from tdmjax.tables import headings
 from tdmjax.tables.account import Account
@@ -152,8 +153,10 @@ def table_shards(layout: Layout, rows_per_shard: int, account: Account) -> Itera
     held: list[pa.Table] = []
     while sum(map(len, held)) <= rows_per_shard and (batch := next(batches, None)) is not None:
         held.append(batch)
-    is_large = sum(map(len, held)) > rows_per_shard
-    cuts = _cuts(layout, rows_per_shard, account) if is_large else np.array([])
+    if account.cuts is None:
+        is_large = sum(map(len, held)) > rows_per_shard
+        account.cuts = _cuts(layout, rows_per_shard, account) if is_large else np.array([])
+    cuts = account.cuts
     batches, held = chain(held, batches), []
     for batch in batches:
         places = batch[PLACE].to_numpy()
@@ -210,7 +213,7 @@ def refuse_contradictions(sheet: Sheet, fields: Fields) -> None:
             case "UNIT":
                 _refuse_other_unit(sheet, name, "AMT", is_dose, MILLIGRAMS)
                 _refuse_other_unit(sheet, name, "DV", fields["DV"] > 0, MILLIGRAMS_PER_LITRE)
-            case "DRUG" | "DRUG_NAME" | "ANALYTE" | "EXTRT" | "PCTEST":
+            case meaning if meaning in DRUGS:
                 _refuse_second_drug(sheet, name, is_dose, otherwise)
                 is_level = (fields["DV"] > 0) & (fields.get("MDV", 0) != 1)
                 _refuse_second_drug(sheet, name, is_level, otherwise)

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -134,7 +135,7 @@ def parse_criteria(texts: tuple[str, ...]) -> list[Criterion]:
 
 
 def failures(
-    cohort: Cohort, criteria: list[Criterion], occasion_hours: float
+    cohort: Cohort, criteria: list[Criterion], occasion_hours: float, unread: Sequence[str] = ()
 ) -> dict[str, np.ndarray]:
     """Which courses fail each criterion. A covariate must be recorded, and always meet it."""
     counted = any(criterion.name in _COUNTS for criterion in criteria)
@@ -145,7 +146,7 @@ def failures(
         if criterion.name in counts:
             failed[f"fails {criterion}"] = ~_meets(counts[criterion.name], criterion)
             continue
-        values = _covariate(cohort, criterion)
+        values = _covariate(cohort, criterion, unread)
         known = values.notna().to_numpy()
         fails = any_by(course, known & ~_meets(values, criterion), courses)
         failed[f"has no {criterion.name}"] = ~any_by(course, known, courses)
@@ -153,9 +154,9 @@ def failures(
     return failed
 
 
-def _covariate(cohort: Cohort, criterion: Criterion) -> pd.Series:
+def _covariate(cohort: Cohort, criterion: Criterion, unread: Sequence[str]) -> pd.Series:
     if criterion.name not in cohort.covariates:
-        names = ", ".join([*cohort.covariates, *_COUNTS])
+        names = ", ".join([*cohort.covariates, *unread, *_COUNTS])
         raise InputError(
             f"include {criterion}: the cohort has no {criterion.name}. Use one of {names}."
         )

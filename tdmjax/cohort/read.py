@@ -19,6 +19,7 @@ from tdmjax.cohort.hospital_tables import Tables, find_tables, open_tables
 from tdmjax.cohort.occasions import failures, parse_criteria
 from tdmjax.cohort.records import Draft
 from tdmjax.cohort.side_table import read_join
+from tdmjax.cohort.unused import as_booleans, without_unused
 from tdmjax.cohort.warnings import check_against_age, flag_warnings
 from tdmjax.errors import InputError
 from tdmjax.runs import run_starts
@@ -87,7 +88,9 @@ def valid_parts(
         invalid = _among(patients, _invalid_in(cohort, account.findings))
         invalid |= _among(patients, elsewhere)
         account.set_aside.update(patients[invalid])
-        steps = {INVALID: invalid} | failures(cohort, criteria, options.occasion_hours)
+        steps = {INVALID: invalid} | failures(
+            cohort, criteria, options.occasion_hours, account.unread
+        )
         keep = account.screen(cohort.courses["patient_key"].to_numpy(), rows, steps)
         yield cohort if keep.all() else courses_at(cohort, np.flatnonzero(keep))
     refuse_if_mostly_unlisted(account, source_name(source))
@@ -139,7 +142,7 @@ def _drafts(
     layout = event_table.keeping_other_records(
         open_layout(given, name, EVENTS, mapping, mapping, account)
     )
-    is_empty = True
+    layout, is_empty = without_unused(layout, account), True
     for table in event_table.table_shards(layout, rows_per_shard, account):
         if account.totals is None and len(table) >= rows_per_shard:
             account.totals = event_table.count_whole_table(layout, table.schema, account)
@@ -164,6 +167,7 @@ def _finished(draft: Draft, account: Account) -> tuple[Cohort, np.ndarray]:
     events = {"course": rows.course, "row": rows.places & (ROWS_PER_FILE - 1)}
     events |= {name: draft.fields[name] for name in _EVENT_COLUMNS}
     covariates = derive_ages(draft.covariates, rows.course, events["clock"], account)
+    covariates |= as_booleans(covariates, account)
     cohort = Cohort(
         pd.DataFrame(courses, copy=False),
         pd.DataFrame(events, copy=False),

@@ -6,7 +6,6 @@ from typing import Unpack
 
 from tdmjax.cohort.read import CohortArgument
 from tdmjax.commands import reporter, with_keywords
-from tdmjax.commands.simulate import simulate
 from tdmjax.diagnostics.samples import SAMPLED_PATIENTS, SAMPLES, descriptive_tables, highest_key
 from tdmjax.engine.cases import forecast_cases
 from tdmjax.errors import InputError
@@ -82,6 +81,8 @@ def demo(
 
     The cohort is kept with the results, as the table `cohort`.
     """
+    from tdmjax.commands.simulate import simulate  # slow to import, and no study needs it
+
     given = DemoSettings.of(out=out, **options)
     settings = StudySettings.of(model="le2014", **given.model_dump(exclude={"patients"}))
     with showing(progress) as progress:
@@ -97,7 +98,8 @@ def _tables(
 ) -> tuple[dict[str, StoredTable], Conclusions]:
     settings, notices = run.settings, _notices(run.settings)
     sample = run.sample(forecast_cases)
-    plan = make_plan(settings.scoring, describe_targets(sample, list(sample.cohort.covariates)))
+    targets = describe_targets(sample, list(sample.cohort.covariates))
+    plan = make_plan(settings.scoring, targets, run.survey.account.unread)
     entries = [prepare_methods(run, model, sample) for model in run.models]
     keys = sample.cohort.courses["patient_key"]
     highest = highest_key(keys, SAMPLED_PATIENTS), int(keys.max())

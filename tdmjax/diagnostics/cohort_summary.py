@@ -11,6 +11,7 @@ from tdmjax.engine.cases import Cases
 from tdmjax.engine.covariates import covariate_in_force
 from tdmjax.engine.timing import BAG_CHANGE
 from tdmjax.pk.events import infusion_hours
+from tdmjax.tables.headings import RENAL_FUNCTION
 from tdmjax.vocabulary import SCHEMES
 
 LAST_OCCASION = 8
@@ -26,9 +27,7 @@ _LABELS = {
     "HT": "Height (cm)",
     "SCR": "Serum creatinine (mg/dL)",
     "HD": "Haemodialysis",
-    "CRCL": "CRCL",
-    "EGFR": "EGFR",
-}
+} | {name: name for name in RENAL_FUNCTION}
 _AGE_BANDS = (0, 1, 2, 12, 18, 65, np.inf)
 _USUAL_INTERVALS = (4, 6, 8, 12, 18, 24, 36, 48, 72, 168, 336, 504, 672)
 # Charted times stray from the schedule, so an interval counts as the nearest within this share.
@@ -74,7 +73,8 @@ def by_occasion(cases: Cases) -> pd.DataFrame:
 
 def _baseline(cases: Cases) -> pd.DataFrame:
     """Each course's last value up to its first dose or, without one, its first after."""
-    course, table = cases.records.course, cases.cohort.covariates.select_dtypes("number")
+    course = cases.records.course
+    table = cases.cohort.covariates.select_dtypes(["number", "boolean"]).astype(float)
     before = cases.records.clock <= _dose_times(cases).min().reindex(course).to_numpy()
     first = table.groupby(course).first()
     return table[before].groupby(course[before]).last().reindex(first.index).fillna(first)

@@ -18,7 +18,6 @@ from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float, Int
-from scipy.optimize import brentq
 
 _RATIOS = np.concatenate([[0.0], np.logspace(-6, 6, 25)])
 _FLAT = 1e-7
@@ -130,6 +129,8 @@ class _Profile:
 
     def best_ratio(self) -> float:
         """The lowest of all local minima; zero where the data cannot tell one g from another."""
+        from scipy.optimize import brentq  # slow to import, and only a regression needs it
+
         slopes = self.slope(_RATIOS)
         if np.abs(slopes).max() < _FLAT * self.freedom:
             return 0.0

@@ -1,7 +1,7 @@
 """Strata, which all shards must agree on, and the metrics within them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -76,13 +76,16 @@ class Plan:
     stratifiers: tuple[Stratifier, ...] = ()
 
 
-def make_plan(options: EvaluationOptions, sample: pd.DataFrame | None = None) -> Plan:
+def make_plan(
+    options: EvaluationOptions, sample: pd.DataFrame | None = None, unread: Sequence[str] = ()
+) -> Plan:
     """Fix the strata that `options.by` asks for.
 
     Parameters
     ----------
     sample : a table of targets, needed only with `options.by`. Only the `STRATA_PATIENTS` patients
         with the smallest keys are read, so any sample that holds them gives the same plan.
+    unread : the cohort's other columns, which are offered in place of a name that is not found.
     """
     if not options.by:
         return Plan(options)
@@ -90,7 +93,7 @@ def make_plan(options: EvaluationOptions, sample: pd.DataFrame | None = None) ->
         raise ValueError("Strata need a sample of the targets.")
     rows = sampled_rows(sample)
     asked = {_column(name, rows): cuts for name, cuts in options.cut_points.items()}
-    if problems := [text for name in asked if (text := _problem(name, asked[name], rows))]:
+    if problems := [text for name in asked if (text := _problem(name, asked[name], rows, unread))]:
         raise InputError.listing("--by", problems)
     cuts = {name: given or _default_cuts(rows[name]) for name, given in asked.items()}
     return Plan(options, tuple(Stratifier(name, cuts[name]) for name in cuts))
@@ -106,9 +109,11 @@ def _column(name: str, rows: pd.DataFrame) -> str:
     return "FEMALE" if name == "SEX" and "SEX" not in rows and "FEMALE" in rows else name
 
 
-def _problem(name: str, cuts: tuple[float, ...], rows: pd.DataFrame) -> str | None:
+def _problem(
+    name: str, cuts: tuple[float, ...], rows: pd.DataFrame, unread: Sequence[str]
+) -> str | None:
     if name not in rows:
-        known = ["occasion", "lead_time", *(column for column in rows if column.isupper())]
+        known = ["occasion", "lead_time", *(column for column in rows if column.isupper()), *unread]
         return f"{name} is not a column. Choose from {', '.join(known)}."
     is_text = not pd.api.types.is_numeric_dtype(rows[name])
     if is_text and cuts:

@@ -25,6 +25,8 @@ MANIFEST = "manifest.json"
 _WORK, _LOCK, _RUN, _MOVING = ".unfinished", "lock", "run.json", "moving.json"
 # Looked for before a run begins. Every other name is checked when the result is moved into view.
 _USUAL = ("forecasts.parquet", "metrics.parquet", "parameters.parquet", "report.html")
+# Hashing copies its rows, so a DataFrame is hashed this many at a time.
+_HASHED_ROWS = 2**15
 
 
 @dataclass(frozen=True)
@@ -309,5 +311,7 @@ def _file_hash(path: Path) -> str:
 def _frame_hash(frame: pd.DataFrame) -> str:
     digest = hashlib.sha256(repr(list(frame.columns)).encode())
     texts = {name: "str" for name, kind in frame.dtypes.items() if kind == np.dtype(object)}
-    digest.update(pd.util.hash_pandas_object(frame.astype(texts)).to_numpy().tobytes())
+    for start in range(0, len(frame), _HASHED_ROWS):
+        rows = frame.iloc[start : start + _HASHED_ROWS].astype(texts)
+        digest.update(pd.util.hash_pandas_object(rows).to_numpy().tobytes())
     return digest.hexdigest()

@@ -9,15 +9,16 @@ import numpy as np
 from tdmjax.cohort.cohort import Cohort, courses_at, join_shards
 from tdmjax.cohort.covariates import with_sources
 from tdmjax.cohort.occasions import parse_criteria
+from tdmjax.cohort.packed import Packed
 from tdmjax.cohort.read import NO_DOSE, lacks_doses, read_shards, source_name
 from tdmjax.engine.compatibility import require_covariates, unsupported_records
 from tdmjax.errors import InputError
 from tdmjax.model.load import load_model
 from tdmjax.model.population import PopulationModel
-from tdmjax.settings.commands import CohortSettings
+from tdmjax.settings.commands import CohortSettings, StudySettings
 from tdmjax.settings.groups import ReadOptions
 from tdmjax.tables.account import Account
-from tdmjax.tables.headings import KNOWN_COVARIATES
+from tdmjax.tables.headings import KNOWN_COVARIATES, RENAL_FUNCTION
 from tdmjax.units import conversion
 
 SAMPLE_PATIENTS = 5000
@@ -42,7 +43,7 @@ class Survey:
     account: Account
     sample: Cohort
     n_shards: int
-    kept: list[Cohort] | None
+    kept: list[Packed] | None
 
     @property
     def name(self) -> str:
@@ -50,7 +51,7 @@ class Survey:
 
     def shards(self) -> Iterator[Cohort]:
         if self.kept is not None:
-            return iter(self.kept)
+            return map(Packed.unpacked, self.kept)
         return read_shards(
             self.source, self.options, self.account.afresh(), rows_per_shard=self.shard_rows
         )
@@ -68,10 +69,13 @@ def survey(
     source: Any, models: Sequence[PopulationModel], settings: CohortSettings, shard_rows: int
 ) -> Survey:
     account, name, options = account_for(models, settings), source_name(source), settings.reading
-    kept: list[Cohort] | None = []
+    ranged = (name for model in models for name in model.ranges)
+    account.kept = frozenset([*(account.needed or ()), *ranged, *RENAL_FUNCTION])
+    account.keeps_indicators = isinstance(settings, StudySettings) and settings.report
+    kept: list[Packed] | None = []
     sample: list[Cohort] = []
     problems: list[str] = []
-    size = count = n_shards = 0
+    count = n_shards = 0
     undosed = True
     for shard in read_shards(source, options, account, rows_per_shard=shard_rows):
         for model in models:
@@ -82,18 +86,16 @@ def survey(
             problems += [f"row {shard.events['row'].iloc[at]}, {text}" for at, text in listed]
         undosed &= lacks_doses(shard)
         sample = _smallest_keys([*sample, shard])
-        n_shards, size = n_shards + 1, size + _bytes(shard)
-        kept = [*kept, shard] if kept is not None and size < _KEPT_BYTES else None
+        n_shards += 1
+        if kept is not None:
+            kept.append(Packed(shard))
+            kept = kept if sum(each.nbytes for each in kept) < _KEPT_BYTES else None
     if problems:
         advice = "`tdmjax check` lists them all." if count > len(problems) else ""
         raise InputError.listing(name, problems, count, advice)
     if undosed:
         raise InputError.listing(name, [". ".join(NO_DOSE)])
     return Survey(source, options, shard_rows, account, _joined_by_key(sample), n_shards, kept)
-
-
-def _bytes(shard: Cohort) -> int:
-    return int(shard.events.memory_usage().sum() + shard.covariates.memory_usage().sum())
 
 
 def _smallest_keys(parts: list[Cohort]) -> list[Cohort]:

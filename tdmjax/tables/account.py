@@ -167,11 +167,15 @@ class Account:
     notes : what was inferred or derived, in sentences.
     needed, wanted_units : given by the caller: the covariates that something will use, or None for
         all, and the units that a model wants. A fault in any other covariate stops nothing.
+    kept, keeps_indicators : given by the caller: the covariates of an event table to read besides
+        the known ones, or None for all, and whether also to read any that holds only 0 and 1.
+    indicators, unread : the columns read for that reason alone, and those that are not read.
     units : the unit of each covariate other than the standard ones, where the cohort states one.
     decided : what the first rows settled for all later shards, such as the order of dates.
     courses_listing_doses : how many give an interval with no ADDL or SS, and list their doses at
         that interval.
     counted, totals : what `in_whole_table` has counted so far, and its counts from an earlier pass.
+    cuts : the places at which a large table is cut into shards, once a pass has found them.
     """
 
     findings: Findings = field(default_factory=Findings)
@@ -181,9 +185,14 @@ class Account:
     columns_not_used: list[str] = field(default_factory=list)
     needed: frozenset[str] | None = None
     wanted_units: dict[str, str] = field(default_factory=dict)
+    kept: frozenset[str] | None = None
+    keeps_indicators: bool = False
+    indicators: set[str] | None = None
+    unread: list[str] = field(default_factory=list)
     units: dict[str, str] = field(default_factory=dict)
     counted: dict[str, Counter] = field(default_factory=dict)
     totals: dict[str, Counter] | None = None
+    cuts: np.ndarray | None = None
     decided: dict[tuple[str, str], Any] = field(default_factory=dict)
     courses_listing_doses: int = 0
     rows_read: int = 0
@@ -197,7 +206,10 @@ class Account:
             Findings(listed_per_kind),
             needed=self.needed,
             wanted_units=self.wanted_units,
+            kept=self.kept,
+            indicators=self.indicators,
             totals=self.totals,
+            cuts=self.cuts,
         )
 
     def aside(self) -> "Account":

@@ -17,6 +17,8 @@ from tdmjax.units import (
 
 DATE_ORDERS = {"DATE": None, "DAT1": "dmy", "DAT2": "ymd", "DAT3": "ydm"}
 KNOWN_COVARIATES = (*STANDARD_COVARIATES, "SEX", "FEMALE", "HD")
+# A description of the cohort has these too, though their units are not fixed.
+RENAL_FUNCTION = ("CRCL", "EGFR")
 # Identifiers that stay with a person from one admission to the next.
 PERSON_IDS = ("MRN", "PATIENT", "PATIENT_ID", "PATIENTID", "SUBJECT_ID")
 # Without II, the first of these gives the dosing interval.

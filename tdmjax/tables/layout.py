@@ -56,7 +56,8 @@ WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 class Layout:
     """A table whose columns have their names. The name of one that is not read starts with #.
 
-    `units` is the row under the header, if that holds units.
+    `units` is the row under the header, if that holds units. `unread` are covariates that keep
+    their names but are left out of the batches.
     """
 
     source: Source
@@ -65,6 +66,7 @@ class Layout:
     vocabulary: Vocabulary
     names: list[str]
     units: list[str] = field(default_factory=list)
+    unread: frozenset[str] = frozenset()
 
     def ours(self, heading: str) -> str | None:
         """The name of the column that the mapping refers to, by our name or by the file's."""
@@ -125,7 +127,7 @@ class Layout:
     @property
     def covariates(self) -> list[str]:
         """The columns that are read as covariates."""
-        others = {*self.vocabulary.fields, *UNIT_COLUMNS.values()}
+        others = {*self.vocabulary.fields, *UNIT_COLUMNS.values(), *self.unread}
         others |= {END_DATE} if "END" in others else set()
         return [x for x in self.names if x not in others and x[0] != "#"]
 
@@ -138,7 +140,7 @@ class Layout:
     def batches(self, names: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """The named columns, or all that are read, and those that filter rows."""
         read = [x for x in self.names if x[0] != "#" or self.source.is_typed_in]
-        names = names or [*read, *self.copies]
+        names = names or [x for x in [*read, *self.copies] if x not in self.unread]
         positions = sorted({self.names.index(name) for name in [*names, *self.filters]})
         for table in self.source.batches(positions):
             renamed = [self.names[i] for i in positions] + table.column_names[len(positions) :]

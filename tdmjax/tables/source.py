@@ -21,6 +21,8 @@ PLACE = "#place"
 CELLS = "#cells"
 TITLE_ROWS = 100
 TOP_ROWS = 1000
+COLUMNS_AT_ONCE = 8
+"""Each column that is being read takes megabytes, so a wide table is looked over in groups."""
 
 # How many of a row's cells are names of columns that are looked for.
 HeaderScore = Callable[[Sequence[str]], int]
@@ -55,11 +57,11 @@ class Source:
     is_partitioned: bool = False
 
 
-def typed_source(name: str, header: list[str], batches: Batches, top: pa.Table | None) -> Source:
+def typed_source(name: str, header: list[str], batches: Batches, top: pa.Table) -> Source:
     """A table whose columns have types. `top` is its first rows, as `batches` gives them."""
     if not top:
         return Source(name, header, batches, [], 0, ".")
-    *columns, places = top.columns
+    columns, places = top.drop_columns(PLACE).columns, top[PLACE]
     texts = [x for column in columns if is_text(column.type) for x in column.to_pylist() if x]
     first_row = [str(column[0]) if column[0].is_valid else "" for column in columns]
     return Source(name, header, batches, first_row, places[0].as_py(), decimal_mark(texts, "."))
@@ -122,8 +124,11 @@ def open_parquet(path: Path, findings: Findings) -> Source:
                 yield table.append_column(PLACE, pa.array(np.arange(len(table)) + (place + 1)))
                 place += len(table)
 
-    top = next(batches(list(range(len(fields))), TOP_ROWS), None)
-    source = typed_source(path.name, list(parts[0].types), batches, top)
+    everything = list(range(len(fields)))
+    groups = (everything[i : i + COLUMNS_AT_ONCE] for i in everything[::COLUMNS_AT_ONCE])
+    tops = [top for group in groups for top in islice(batches(group, TOP_ROWS), 1)]
+    columns = {name: top[name] for top in tops for name in top.column_names}
+    source = typed_source(path.name, list(parts[0].types), batches, pa.table(columns))
     return replace(source, is_partitioned=bool(parts[0].keys))
 
 

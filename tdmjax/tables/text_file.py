@@ -6,6 +6,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from tdmjax.tables.source import CELLS, PLACE, HeaderScore, Source, decimal_mark
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _BLOCK_BYTES = 1 << 20
 _HEAD_CHARACTERS = 1 << 17
+_FEWEST_ROWS = 1 << 16
 _EMPTY = ["", "."]
 
 
@@ -90,7 +92,7 @@ def _find_layout(head: str, rules: TableMapping, score: HeaderScore) -> tuple[st
     return max(candidates, key=lambda x: x[0], default=(0, ",", 0, []))[1:]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Lines:
     """The lines below the header, read as text by Arrow."""
 
@@ -100,8 +102,40 @@ class _Lines:
     skipped: int
     width: int
     first_place: int
+    checked: bool = False
 
     def batches(self, positions: list[int]) -> Iterator[pa.Table]:
+        """A block of a wide file has few rows, so blocks are joined."""
+        held: list[pa.Table] = []
+        last = self.skipped
+        for block in self._blocks(positions):
+            held.append(block)
+            last = block[PLACE][-1].as_py() - self.first_place
+            if sum(map(len, held)) >= _FEWEST_ROWS:
+                yield pa.concat_tables(held)
+                held = []
+        if len(positions) < self.width and last < self._line_count:
+            self._refuse_swallowed_anywhere()
+        if held:
+            yield pa.concat_tables(held)
+
+    @cached_property
+    def _line_count(self) -> int:
+        """It is above the number of rows only where a cell runs over several lines."""
+        count, end = 0, b"\n"
+        with self.stream() as stream:
+            while block := stream.read(_BLOCK_BYTES):
+                count += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
+                end = block[-1:]
+        return count + (end != b"\n")
+
+    def _refuse_swallowed_anywhere(self) -> None:
+        """The open quotation may be in a column that was not asked for."""
+        if not self.checked:
+            deque(self._blocks(list(range(self.width))), maxlen=0)
+            self.checked = True
+
+    def _blocks(self, positions: list[int]) -> Iterator[pa.Table]:
         """Arrow passes over lines of the wrong length; they are put back where they were."""
         misfits: deque[tuple[int, str]] = deque()
         line = self.skipped + 1
