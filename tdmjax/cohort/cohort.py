@@ -77,9 +77,12 @@ def shard_starts(starts: np.ndarray, rows_per_shard: int) -> np.ndarray:
 def cohort_shards(cohort: Cohort, rows_per_shard: int) -> Iterator[Cohort]:
     """Shards of about `rows_per_shard` records."""
     starts = np.flatnonzero(run_starts(cohort.events["course"].to_numpy()))
-    firsts = shard_starts(starts, rows_per_shard)
-    for first, end in pairwise([*firsts, len(starts)]):
-        yield cohort if len(firsts) == 1 else courses_at(cohort, np.arange(first, end))
+    firsts, bounds = shard_starts(starts, rows_per_shard), np.append(starts, len(cohort.events))
+    for first, end in pairwise([*firsts.tolist(), len(starts)]):
+        rows, courses = slice(bounds[first], bounds[end]), cohort.courses.iloc[first:end]
+        views = courses, cohort.events.iloc[rows], cohort.covariates.iloc[rows]
+        courses, events, covariates = (view.reset_index(drop=True) for view in views)
+        yield Cohort(courses, events.assign(course=events["course"] - first), covariates)
 
 
 def courses_at(cohort: Cohort, chosen: np.ndarray) -> Cohort:

@@ -1,14 +1,14 @@
 """The `check` command: every problem in a cohort, and what a study would use. It needs no JAX."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import pandas as pd
 
 from tdmjax.cohort import read
-from tdmjax.cohort.cohort import Cohort, as_source, join_shards, write_cohort
+from tdmjax.cohort.cohort import Cohort, as_source, cohort_shards, join_shards, write_cohort
 from tdmjax.cohort.occasions import course_counts
 from tdmjax.commands import with_keywords
 from tdmjax.engine.cases import Cases, forecast_cases, whole_courses
@@ -133,22 +133,46 @@ def check(
 def _against_models(
     found: Check, models: Sequence[PopulationModel], options: CaseOptions, file: str
 ) -> Check:
-    cases, whole = forecast_cases(found.cohort, options), whole_courses(found.cohort, options)
-    errors: list[Finding] = []
-    counts = []
-    for model in models:
-        errors += (own := list(_model_errors(cases, model, file)))
-        if not own:
-            fitted = ((each, evaluate_terms(each, model)) for each in (cases, whole))
-            counts.append({"model": model.name} | misfits(*fitted))
+    shards = list(cohort_shards(found.cohort, read.ROWS_PER_SHARD))
+    parts = [_examine(shard, models, options, file) for shard in shards]
+    if len(parts) > 1 and any(part.errors for part in parts):
+        # A model may fit no patient of one shard, and still some of the cohort.
+        parts = [_examine(found.cohort, models, options, file)]
+    errors = parts[0].errors
     listed = pd.DataFrame(errors, columns=Finding._fields).astype(found.problems.dtypes)
+    counts = [{"model": x} | _total(part.misfits[x] for part in parts) for x in parts[0].misfits]
     return replace(
         found,
         problems=pd.concat([listed, found.problems], ignore_index=True),
-        usable=found.usable | {f"cases_with_a_{x}": int(cases.has(x).sum()) for x in SCHEMES[1:]},
+        usable=found.usable | _total(part.usable for part in parts),
         passed=found.passed and not errors,
         models=pd.DataFrame(counts),
     )
+
+
+class _Examined(NamedTuple):
+    """The cases of each scheme, and for each model either its errors or its `misfits`."""
+
+    usable: dict[str, int]
+    errors: list[Finding]
+    misfits: dict[str, dict[str, int]]
+
+
+def _examine(
+    cohort: Cohort, models: Sequence[PopulationModel], options: CaseOptions, file: str
+) -> _Examined:
+    cases, whole = forecast_cases(cohort, options), whole_courses(cohort, options)
+    found = _Examined({f"cases_with_a_{x}": int(cases.has(x).sum()) for x in SCHEMES[1:]}, [], {})
+    for model in models:
+        found.errors.extend(own := list(_model_errors(cases, model, file)))
+        if not own:
+            fitted = ((each, evaluate_terms(each, model)) for each in (cases, whole))
+            found.misfits[model.name] = misfits(*fitted)
+    return found
+
+
+def _total(counts: Iterable[dict[str, int]]) -> dict[str, int]:
+    return pd.DataFrame(counts).sum().to_dict()
 
 
 def _model_errors(cases: Cases, model: PopulationModel, file: str) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ import sys
 import pandas as pd
 import pytest
 
+import tdmjax
 from tdmjax.cohort.cohort import write_cohort
 from tdmjax.commands.check import check_cohort
 from tdmjax.runner.folder import Inputs
@@ -182,3 +183,15 @@ def test_the_summary_tells_the_form_of_the_input_but_not_the_files_name(read):
 def test_criteria_may_be_listed_or_joined_by_commas(read, include):
     table = "ID,TIME,AMT,DV,AGE,WT\na,0,100,,0.5,7\nb,0,100,,5,20\nc,0,100,,30,70\n"
     assert read(table, include=include)[0].courses["id"].tolist() == ["b"]
+
+
+@pytest.mark.parametrize("weightless", [[], [1, 2, 3, 4, 5, 6, 7, 8], range(100)])
+def test_a_check_against_a_model_does_not_depend_on_the_shards(example, monkeypatch, weightless):
+    cohort = pd.read_csv(example)
+    cohort.loc[cohort["ID"].isin(weightless), "WT"] = None
+    whole = tdmjax.check(cohort, "le2014")
+    monkeypatch.setattr("tdmjax.cohort.read.ROWS_PER_SHARD", 100)
+    parted = tdmjax.check(cohort, "le2014")
+    assert (parted.passed, parted.usable) == (len(weightless) < 100, whole.usable)
+    pd.testing.assert_frame_equal(parted.problems, whole.problems)
+    pd.testing.assert_frame_equal(parted.models, whole.models)
