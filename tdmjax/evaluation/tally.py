@@ -5,12 +5,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from jaxtyping import Float, Int, UInt64
 from scipy.sparse import csc_array
 
@@ -24,7 +26,9 @@ HASHED_UNITS = 1000
 Key = tuple[Any, ...]
 """Names an entry of a tally: its kind, such as "metrics", and then what it is about."""
 
-_FORMAT = 3
+_FORMAT = 4
+# A paired entry repeats the sums of its two variants, which even a fast level finds.
+_codec = partial(pa.Codec, "zstd", compression_level=-3)
 
 
 class Grouping:
@@ -141,10 +145,19 @@ class Tally:
 
     def count_patients(self, *keys: Key) -> int:
         """How many patients contribute to the sums of any of `keys`."""
-        seen = np.zeros(len(self.patients), bool)
-        for positions, bits in (piece for key in keys for piece in self.pieces(("seen", *key))):
-            seen[positions] |= np.unpackbits(bits, count=len(positions)).view(bool)
-        return int(np.count_nonzero(seen))
+        pieces = [piece for key in keys for piece in self.pieces(("seen", *key))]
+        pattern = tuple((id(positions), bits.tobytes()) for positions, bits in pieces)
+        if pattern not in self._counted:
+            seen = np.zeros(len(self.patients), bool)
+            for positions, bits in pieces:
+                seen[positions] |= np.unpackbits(bits, count=len(positions)).view(bool)
+            self._counted[pattern] = int(np.count_nonzero(seen))
+        return self._counted[pattern]
+
+    @cached_property
+    def _counted(self) -> dict[tuple, int]:
+        """Earlier answers of `count_patients`, since most variants have the very same patients."""
+        return {}
 
     def save(self, path: str | Path | IO[bytes]) -> None:
         """Write a NumPy archive, without pickle. NumPy adds ".npz" to a name that lacks it."""
@@ -183,16 +196,27 @@ def _without_errors(block: PatientBlock) -> PatientBlock:
 
 
 def _pack(groups: list[dict[Key, np.ndarray]]) -> tuple[list, dict[str, np.ndarray]]:
-    """Join the arrays of each type end to end, since an archive is slow with many members."""
+    """Join and compress the arrays of each type, since an archive is slow with many members."""
     by_type = defaultdict(list)
     for group in groups:
         for array in group.values():
             by_type[array.dtype.str].append(array.ravel())
     layout = [[(key, a.dtype.str, a.shape) for key, a in group.items()] for group in groups]
-    return layout, {dtype[1:]: np.concatenate(arrays) for dtype, arrays in by_type.items()}
+    joined = {dtype[1:]: np.concatenate(arrays) for dtype, arrays in by_type.items()}
+    return layout, {
+        name: np.frombuffer(_codec().compress(x), np.uint8) for name, x in joined.items()
+    }
 
 
-def _unpack(layout: tuple, packed: dict[str, np.ndarray]) -> list[dict[Key, np.ndarray]]:
+def _unpack(layout: tuple, members: dict[str, np.ndarray]) -> list[dict[Key, np.ndarray]]:
+    sizes = Counter[str]()
+    for _, dtype, shape in chain(*layout):
+        sizes[dtype] += math.prod(shape) * np.dtype(dtype).itemsize
+    packed = {
+        dtype[1:]: np.frombuffer(_codec().decompress(members[dtype[1:]], size), dtype)
+        for dtype, size in sizes.items()
+    }
+
     def take(dtype: str, shape: tuple[int, ...]) -> np.ndarray:
         name, size = dtype[1:], math.prod(shape)
         array, packed[name] = packed[name][:size], packed[name][size:]
