@@ -13,7 +13,7 @@ _MALLOC_OPTIONS = {-1: 1 << 30, -2: 64 << 20, -3: 32 << 20}
 def tune_process() -> None:
     """Must come before NumPy is imported, which is when OpenBLAS reads the environment."""
     # Importing, tracing and drawing make millions of objects, and few that die in cycles.
-    gc.set_threshold(200_000)
+    gc.set_threshold(2_000_000)
     atexit.register(gc.freeze)
     # Shards already share out the cores, and OpenBLAS's idle threads would only spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
