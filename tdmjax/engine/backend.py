@@ -14,6 +14,7 @@ import jax
 
 from tdmjax.engine.cache import cached
 from tdmjax.errors import InputError
+from tdmjax.pk.case import Steps
 from tdmjax.pk.simulate import STRIDE
 
 _CPU_OPTIONS: dict[str, Any] = {
@@ -24,6 +25,10 @@ _CPU_OPTIONS: dict[str, Any] = {
     # Reusing buffers keeps a batch in the cache.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
+# For a small batch compiling is the larger cost, which these halve. The program runs slower.
+_QUICK_OPTIONS = {"xla_backend_optimization_level": 1} | (
+    {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+)
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _COMPILED = Counter[str]()
 _this_thread = threading.local()
@@ -142,11 +147,18 @@ class _Kernel:
         program = jax.jit(
             strided(self._function, self._stride), donate_argnums=[0] if self._donate else []
         )
-        options = _CPU_OPTIONS if self._device.platform == "cpu" else None
-        return program.lower(*arguments).compile(options)
+        options = _CPU_OPTIONS | (_QUICK_OPTIONS if _is_small(arguments) else {})
+        return program.lower(*arguments).compile(options if self._device.platform == "cpu" else {})
 
 
 _kernel = lru_cache(1024)(_Kernel)
+
+
+def _is_small(arguments: tuple) -> bool:
+    """Whether there is a narrow batch among the arguments, or none."""
+    parts = jax.tree.leaves(arguments, is_leaf=lambda part: isinstance(part, Steps))
+    widths = {part.span.shape[1:] for part in parts if isinstance(part, Steps)}
+    return widths <= {SIZINGS["cpu"].lanes[:1]}
 
 
 def _nodes(tree: Any) -> Iterator[Any]:
