@@ -44,5 +44,6 @@ def any_by(group: np.ndarray, marked: np.ndarray, groups: int) -> np.ndarray:
 
 
 def graded(sizes: Index, smallest: int, growth: int) -> Index:
-    grades = smallest * growth ** np.arange(12, dtype=np.int64)
+    """The least of `smallest` times a power of `growth` that holds each size."""
+    grades = smallest * growth ** np.arange(int(30 / np.log2(growth)), dtype=np.int64)
     return grades[np.searchsorted(grades, sizes)]

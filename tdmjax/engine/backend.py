@@ -26,7 +26,7 @@ _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }
 # For a small batch compiling is the larger cost, which these halve. The program runs slower.
-_QUICK_OPTIONS = {"xla_backend_optimization_level": 1} | (
+_QUICK_OPTIONS: dict[str, Any] = {"xla_backend_optimization_level": 1} | (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 )
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"

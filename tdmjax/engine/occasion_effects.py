@@ -4,7 +4,7 @@ import numpy as np
 
 from tdmjax.engine.histories import Histories
 from tdmjax.pk.kinetics import kinetics_of
-from tdmjax.runs import Index, latest
+from tdmjax.runs import Index, run_starts
 
 # An occasion's effect reaches a level through the drug that is left of it, and moves a fit by the
 # square of that share. After this many of the typical patient's time constants, about 29
@@ -45,13 +45,20 @@ def occasions_alive(histories: Histories) -> Index:
     """
     cases, occasion = histories.cases, histories.iov_occasion
     assert occasion is not None
-    events, levels, needed = cases.events, cases.levels, occasion.copy()
-    if histories.model.structure.dose_parameters:  # a dose keeps the F and lag of its own occasion
-        np.minimum.at(needed, histories.start, occasion.take(histories.dose[:-1], mode="clip"))
-    offset = np.cumsum(events.opens_course) * (occasion.max() + 1)
-    highest = np.maximum.accumulate(occasion + offset)
-    lowest = np.minimum.accumulate((needed + offset)[::-1])[::-1]
-    before = np.maximum(np.append(0, levels.event[:-1]), latest(events.opens_course)[levels.event])
+    levels, during = cases.levels, histories.fields["iov_occasion"]
+    of_dose = occasion.take(histories.dose, mode="clip")
+    # A dose keeps the F and lag of its own occasion.
+    needed = np.minimum(during, of_dose) if histories.model.structure.dose_parameters else during
+    opens = np.searchsorted(histories.start, np.flatnonzero(cases.events.opens_course))
+    begin = np.where(run_starts(levels.course), opens[levels.course], np.roll(histories.stop, 1))
+    legs, own = np.column_stack([begin, histories.stop]).ravel(), occasion[levels.event]
+    lowest, highest = (
+        extreme(own, np.where(histories.stop > begin, extreme.reduceat(values, legs)[::2], own))
+        for extreme, values in ((np.minimum, needed), (np.maximum, during))
+    )
+    # An OCC may come back, so a leg needs all from the lowest to come to the highest so far.
+    offset = levels.course * (occasion.max() + 1)
+    lowest = np.minimum.accumulate((lowest + offset)[::-1])[::-1]
     alive = np.ones(len(cases.cohort.courses), np.int64)
-    np.maximum.at(alive, levels.course, highest[levels.event] - lowest[before] + 1)
+    np.maximum.at(alive, levels.course, np.maximum.accumulate(highest + offset) - lowest + 1)
     return alive[cases.course]

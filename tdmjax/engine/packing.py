@@ -30,7 +30,6 @@ _FEW_CASES = 10_000
 # A shard of up to this many narrow batches takes those, and all its methods share one shape.
 _NARROW_BATCHES = 8
 _USUAL_SAMPLES = _USUAL_OCCASIONS = 8
-_OCCASION_GRADES = np.array([4, 8, 16, 48, *(2 ** np.arange(7, 31))])
 # Cases with more samples or steps than usual are rare, and go in narrower batches.
 _NARROWER = 4
 # A batch narrows further so as to keep each of its arrays to this many numbers for each lane.
@@ -99,9 +98,14 @@ class _Spans(NamedTuple):
 
 
 class Packer:
-    """Sends `histories` to a device once, with these covariates, and gathers batches there."""
+    """Sends `histories` to a device once, with these covariates, and gathers batches there.
 
-    def __init__(self, histories: Histories, device: Any, covariates: Sequence[str] = ()) -> None:
+    If they hold several `copies` of a cohort, batches take the shapes that one would have.
+    """
+
+    def __init__(
+        self, histories: Histories, device: Any, covariates: Sequence[str] = (), copies: int = 1
+    ) -> None:
         self.histories, self.cases, self.device = histories, histories.cases, device
         self.sizing = SIZINGS[device.platform]
         growth = 8 if device.platform == "cpu" else 2  # a GPU is sent the padding too
@@ -115,7 +119,8 @@ class Packer:
             np.append(histories.stop, 0),
             np.append(self.cases.levels.event, 0),
         )
-        self._is_small = len(self.cases) <= _NARROW_BATCHES * self.sizing.lanes[0]
+        self._count = len(self.cases) // copies
+        self._is_small = self._count <= _NARROW_BATCHES * self.sizing.lanes[0]
         self._rooms: dict[tuple[int, int], tuple[Steps, int]] = {}
         self._models: dict[int, NumericModel] = {}
 
@@ -174,16 +179,15 @@ class Packer:
             targets = np.where(cases.end > cases.cut, levels, targets)
         occasions = np.ones_like(steps)
         if histories.iov_occasion is not None and needs.fits_etas and not needs.sequential:
-            held = histories.n_occasions - spans.occasion
-            occasions = _OCCASION_GRADES[np.searchsorted(_OCCASION_GRADES, held)]
+            occasions = graded(histories.n_occasions - spans.occasion, 4, 2)
         sizes = np.stack([steps, levels, targets, occasions])
         usual = (
             (steps == steps.min()) & (levels <= _USUAL_SAMPLES) & (occasions <= _USUAL_OCCASIONS)
         )
-        if len(cases) < _FEW_CASES and usual.any():
+        if self._count < _FEW_CASES and usual.any():
             sizes[:, usual] = sizes[:, usual].max(axis=1, keepdims=True)
         if histories.iov_occasion is not None and needs.sequential:
-            sizes[-1] = graded(occasions_alive(histories), 2, 2)
+            sizes[-1] = graded(occasions_alive(histories), 1, 2)
         return sizes
 
     def _likeness(self, tasks: Tasks, spans: _Spans) -> tuple[Index, Index]:
@@ -200,6 +204,7 @@ class Packer:
         sizing = self.sizing
         width = lanes or sizing.lanes[0 if self._is_small else -1]
         is_rare = shape.steps > sizing.steps or shape.levels > _USUAL_SAMPLES
+        is_rare |= shape.n_occasions > _USUAL_OCCASIONS
         narrow = min(width, sizing.lanes[-1] // _NARROWER) if is_rare else width
         etas = len(self._model(shape.n_occasions).cholesky)
         cells = max(shape.steps, etas * (etas + shape.levels))

@@ -18,9 +18,11 @@ def packer_for(histories: Histories, methods: Sequence[Method], device: Any) -> 
     return Packer(histories, device, [name for each in needs for name in each.covariates])
 
 
-def run_method(packer: Packer, method: Method, schemes: Sequence[str]) -> list[VariantResult]:
+def run_method(
+    packer: Packer, method: Method, schemes: Sequence[str], only: Any = True
+) -> list[VariantResult]:
     """A result for each scheme and variant."""
-    collector = Collector(work := Work(packer, method, schemes), method.labels)
+    collector = Collector(work := Work(packer, method, schemes, only), method.labels)
     work.run(collector.store)
     return [result for scheme in work.schemes for result in collector.results(scheme)]
 

@@ -23,7 +23,7 @@ Store = Callable[[Batch, Forecast], np.ndarray]
 
 
 class Work:
-    """What one method is to compute for a shard.
+    """What one method is to compute for a shard, or for the cases that are marked in `only`.
 
     A scheme that leaves out none of a case's levels shares that case's task with `all`.
 
@@ -33,12 +33,16 @@ class Work:
     task : for each scheme and case, its position in `tasks`, or -1.
     """
 
-    def __init__(self, packer: Packer, method: Method, schemes: Sequence[str]) -> None:
+    def __init__(
+        self, packer: Packer, method: Method, schemes: Sequence[str], only: Any = True
+    ) -> None:
         self.packer, self.method, self.cases = packer, method, packer.cases
         cases, needs = self.cases, method.needs
         self.schemes = [scheme for scheme in schemes if scheme in (needs.schemes or schemes)]
         applies = packer.histories.terms.status if needs.uses_model else np.int8(Status.OK)
-        self.status = {x: np.where(cases.has(x), applies, np.int8(ABSENT)) for x in self.schemes}
+        self.status = {
+            x: np.where(cases.has(x) & only, applies, np.int8(ABSENT)) for x in self.schemes
+        }
         under = {scheme: self._computed_under(scheme) for scheme in self.schemes}
         wanted = np.zeros((len(SCHEMES) + 1, len(cases)), bool)
         for codes in under.values():

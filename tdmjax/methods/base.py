@@ -130,7 +130,9 @@ class Training(NamedTuple):
     applies : whether the model can be applied to the case.
     value : mg/L, or the limit where censored; NaN if no fit may be given it.
     cens : 1 below the limit, -1 above it, otherwise 0.
-    forecast : runs a method under some schemes.
+    forecast : runs a method under some schemes, for all cases or for those that are marked.
+        There the learner's `copies` of the cases follow each other, and a case's `fold` is the
+        number of its copy.
     run : its results are NumPy arrays.
     """
 
@@ -144,7 +146,7 @@ class Training(NamedTuple):
     value: Float[np.ndarray, " level"]
     cens: Int[np.ndarray, " level"]
     scheme: Int[np.ndarray, " level"]
-    forecast: Callable[[Any, Sequence[str]], list[VariantResult]]
+    forecast: Callable[..., list[VariantResult]]
     run: "KernelCaller"
 
 
@@ -159,7 +161,9 @@ class Learner(Protocol):
 
     Attributes
     ----------
-    most_patients : training sees at most this many, chosen by a hash of their identifiers.
+    most_patients : training sees at most this many, chosen by a hash of their identifiers, and
+        fewer where courses are long.
+    copies : how many trials of its settings it runs side by side.
     covariates : those that the methods that it runs in training need.
     """
 
@@ -171,6 +175,9 @@ class Learner(Protocol):
 
     @property
     def most_patients(self) -> int: ...
+
+    @property
+    def copies(self) -> int: ...
 
     def train(self, training: Training, folds: Bool[np.ndarray, "fit fold"]) -> Learned:
         """One fit for each row of `folds`, from the patients of those folds and from no others.

@@ -4,7 +4,7 @@ The settings maximise a prior times the likelihood of each level given the occas
 own. That is read from the method's own forecasts, so training compiles no second filter.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from operator import itemgetter
@@ -27,7 +27,7 @@ from tdmjax.registry import KALMAN
 from tdmjax.runs import run_starts, spread
 from tdmjax.settings.commands import MethodSettings
 from tdmjax.settings.groups import KalmanOptions
-from tdmjax.variants import Label
+from tdmjax.variants import Label, VariantResult
 from tdmjax.vocabulary import Status
 from tdmjax.wording import grid_in_words, listed, training_in_words
 
@@ -72,36 +72,24 @@ class Kalman:
         return FilterSettings(*fits[:, fold % fits.shape[1]])
 
     def __call__(self, model: NumericModel, case: Case, run: base.KernelCaller) -> base.Forecast:
-        tables = np.repeat(np.asarray(self.fits)[None], 1 + len(self.process_variances), axis=0)
-        tables[1:, FilterSettings._fields.index("process_variance")] = self.process_variances[
-            :, None
-        ]
-        return _each_in_turn(tables, model, case, run)
+        """One compiled program serves any number of fits and variants."""
+        own, parts = np.asarray(self.fits)[:, case.fold % np.shape(self.fits)[1]], []
+        for row, variance in enumerate([own[0], *self.process_variances]):
+            settings = np.vstack([np.full_like(own[0], variance), own[1:]])
+            start = jax.tree.map(itemgetter(row), case.carried)
+            start = start or run(_start, settings, model, case.targets)
+            parts.append(run(kalman_forecast, settings, model, case._replace(carried=start)))
+        stacked = jax.tree.map(lambda *rows: np.array([*map(np.asarray, rows)]), *parts)
+        return base.Forecast(*stacked)._replace(n_levels=stacked[2][0])
 
 
-def _each_in_turn(
-    tables: Float[np.ndarray, "variant setting fit"],
-    model: NumericModel,
-    case: Case,
-    run: base.KernelCaller,
-) -> base.Forecast:
-    """One compiled program serves any number of variants."""
-    parts, alone = [], case._replace(carried=None)
-    for row, method in enumerate(map(Kalman, tables)):
-        start = jax.tree.map(itemgetter(row), case.carried)
-        start = start or run(_start, method, model, case.targets, case.fold)
-        parts.append(run(kalman_forecast, method, model, alone._replace(carried=start)))
-    stacked = base.Forecast(*jax.tree.map(lambda *rows: np.array([*map(np.asarray, rows)]), *parts))
-    return stacked._replace(n_levels=stacked.n_levels[0])
+def _start(settings: Float[Array, "setting ..."], model: NumericModel, samples: Samples) -> Any:
+    return first_checkpoint(model, samples, FilterSettings(*settings))
 
 
-def _start(method: Kalman, model: NumericModel, samples: Samples, fold: Array) -> Any:
-    return first_checkpoint(model, samples, method.settings(fold))
-
-
-def kalman_forecast(method: Kalman, model: NumericModel, case: Case) -> Any:
+def kalman_forecast(table: Float[Array, "setting ..."], model: NumericModel, case: Case) -> Any:
     """The fields of a `Forecast`, without their axis of variants."""
-    settings, past = method.settings(case.fold), len(case.levels.used)
+    settings, past = FilterSettings(*table), len(case.levels.used)
     checkpoint, readings = run_filter(model, case, settings, case.carried)
     before = jax.tree.map(lambda column: column[:past], readings)
     expected, sd = readings.expected[past:], readings.sd[past:]
@@ -163,21 +151,11 @@ FEW_PATIENTS = 30
 _LINK = "marker_link:"
 
 
-@dataclass(frozen=True)
-class _Trials:
-    """The filter under several settings that training tries."""
-
-    tables: Float[np.ndarray, "variant setting fit"]
-    needs: base.Needs
-
-    columns = base.Columns()
-
-    @property
-    def labels(self) -> list[Label]:
-        return [Label(KALMAN)] * len(self.tables)
+class _Trials(Kalman):
+    """The filter with a trial of its settings for each copy of the cohort, and no spare column."""
 
     def __call__(self, model: NumericModel, case: Case, run: base.KernelCaller) -> base.Forecast:
-        forecast = _each_in_turn(self.tables, model, case, run)
+        forecast = super().__call__(model, case, run)
         path = {name: (forecast.per_level or {})[name] for name in ("expected", "innovation_sd")}
         return forecast._replace(quantiles=None, eta=None, per_level=path)
 
@@ -186,32 +164,44 @@ class _Evidence:
     """Each level once: as a target or, on a course's first occasion, as a fitted level.
 
     The settings describe the patients, whichever levels a forecast may use, so all are fitted.
+
+    Attributes
+    ----------
+    case : that of each level.
+    of_cases : for each case, whether it is `marked` and whether it `has_gap`.
     """
 
-    def __init__(self, training: base.Training, needs: base.Needs, n_fits: int) -> None:
-        self._training, self._needs, self._n_fits = training, needs, n_fits
+    def __init__(self, training: base.Training, marker: str, start: FilterSettings) -> None:
+        self._training, self._marker = training, marker
         opening = np.flatnonzero(run_starts(training.first))
         owner, position = spread((training.cut - training.first)[opening])
         self._opening = training.first[opening[owner]] + position
         case, position = spread(training.end - training.cut)
         self._level = np.append(self._opening, training.cut[case] + position)
         self.case = np.append(opening[owner], case)
-        self.residuals = cache(self._residuals)  # every fit starts from the same point
-        self.of_cases: dict[str, np.ndarray] = {}
+        self.of_cases = self._filtered([start], np.ones(len(training.cut), bool)).per_fit
 
-    def _residuals(self, *settings: FilterSettings) -> Residuals:
-        training, model = self._training, self._training.model
-        tables = np.repeat(np.array(settings)[..., None], self._n_fits, axis=-1)
-        results = training.forecast(_Trials(tables, self._needs), ["all"])
-        self.of_cases = self.of_cases or results[0].per_fit
+    def _filtered(self, settings: Sequence[FilterSettings], only: np.ndarray) -> VariantResult:
+        copies = np.arange(KalmanLearner.copies)[:, None] < len(settings)
+        method = _Trials(np.array(settings).T, marker=self._marker)
+        return self._training.forecast(method, ["all"], (copies & only).ravel())[0]
+
+    def residuals(self, settings: Sequence[FilterSettings], only: np.ndarray) -> Residuals:
+        """Under each of `settings`. They are NaN but for the cases that are marked in `only`."""
+        training, model, result = (
+            self._training,
+            self._training.model,
+            self._filtered(settings, only),
+        )
+
+        def by_copy(values: np.ndarray) -> np.ndarray:
+            return values.reshape(KalmanLearner.copies, -1)[: len(settings)]
+
         expected, sd = (
-            np.array(
-                [
-                    np.append(x.per_level[level][self._opening], x.per_target[target])
-                    for x in results
-                ]
+            np.hstack(
+                [by_copy(result.per_level[x])[:, self._opening], by_copy(result.per_target[y])]
             )
-            for level, target in (("expected", "expected"), ("innovation_sd", "sd"))
+            for x, y in (("expected", "expected"), ("innovation_sd", "sd"))
         )
         observed, cens = training.value[self._level], training.cens[self._level]
         with np.errstate(all="ignore"):
@@ -229,15 +219,20 @@ class KalmanLearner:
 
     name = KALMAN
     most_patients = 1000
+    copies = len(PRIORS) + 1  # a point, and a step from it in each setting
 
     @property
     def covariates(self) -> tuple[str, ...]:
         return (self.options.kalman_marker,)
 
     def train(self, training: base.Training, folds: Bool[np.ndarray, "fit fold"]) -> base.Learned:
-        needs = Kalman(np.zeros((0, 0)), marker=self.options.kalman_marker).needs
-        evidence = _Evidence(training, needs, len(folds))
-        fits = [self._fit(training, evidence, included) for included in folds]
+        evidence = _Evidence(training, self.options.kalman_marker, self._settings((), ()))
+
+        @cache
+        def at_start(*settings: FilterSettings) -> Residuals:
+            return evidence.residuals(settings, training.applies)
+
+        fits = [self._fit(training, evidence, included, at_start) for included in folds]
         return {name: np.array([fit[name] for fit in fits]) for name in fits[0]}
 
     def notices(self, learned: base.Learned) -> list[str]:
@@ -294,27 +289,36 @@ class KalmanLearner:
         )
 
     def _fit(
-        self, training: base.Training, evidence: _Evidence, included: np.ndarray
+        self,
+        training: base.Training,
+        evidence: _Evidence,
+        included: np.ndarray,
+        at_start: Callable[..., Residuals],
     ) -> dict[str, Any]:
-        rows = np.flatnonzero((included[training.fold] & training.applies)[evidence.case])
-        seen = {"marked": False, "has_gap": False}
-        if len(rows):
-            # Sums round alike in this order, whichever other patients share the batches.
-            rows = rows[np.lexsort(evidence.residuals(self._settings((), ()))[:, 0, rows])]
-            seen = {name: (evidence.of_cases[name][evidence.case[rows]] > 0).any() for name in seen}
-        names = [name for name in self._free if seen["has_gap"] or name != "gap_variance"]
+        """Every fit starts from the same point, so they share the runs `at_start`."""
+        own = included[training.fold] & training.applies
+        rows = np.flatnonzero(own[evidence.case])
+        marked, has_gap = (
+            own.any() and evidence.of_cases[name][: len(own)][own].any()
+            for name in ("marked", "has_gap")
+        )
+        names = [name for name in self._free if has_gap or name != "gap_variance"]
 
         def residuals(points: np.ndarray) -> Residuals:
-            return evidence.residuals(*(self._settings(names, z) for z in points))[..., rows]
+            settings = [self._settings(names, z) for z in points]
+            found = evidence.residuals(settings, own) if points[0].any() else at_start(*settings)
+            return found[..., rows]
 
         z, converged = np.zeros(len(names)), True
         if len(rows) and len(z):
+            # Sums round alike in this order, whichever other patients share the batches.
+            rows = rows[np.lexsort(residuals(z[None])[:, 0])]
             z, converged = fisher_scoring(residuals, z, training.run)
         values = self._settings(names, z)._asdict()
         values[_LINK + self.options.kalman_marker] = values.pop("marker_link")
         return values | {
-            "patients": float(len(np.unique(training.patient[evidence.case[rows]]))),
-            "has_marker": seen["marked"],
+            "patients": float(len(np.unique(training.patient[own]))),
+            "has_marker": marked,
             "converged": converged,
         }
 

@@ -6,6 +6,7 @@ flattened one with the coefficient (1 - c) / c, and c = 0.5 is conventional MAP.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -155,8 +156,9 @@ class Network(NamedTuple):
 
     def log_odds(self, inputs: Float[Array, "input ..."]) -> Float[Array, "..."]:
         """ln(c / (1 - c)), within the range of `LOG_ODDS`."""
-        hidden = jnp.tanh(dot(self.inner, inputs[:, None]))
-        return LOG_ODDS[-1] * jnp.tanh(dot(self.direct, inputs) + dot(self.outer, hidden))
+        product = partial(jnp.einsum, "i...,i...->...")
+        hidden = jnp.tanh(jnp.einsum("ih...,i...->h...", self.inner, inputs))
+        return LOG_ODDS[-1] * jnp.tanh(product(self.direct, inputs) + product(self.outer, hidden))
 
 
 class Penalties(NamedTuple):
@@ -195,8 +197,7 @@ def train_network(
 
 
 def _loss(network: Network, inputs: Array, errors: Array, penalties: Penalties) -> Array:
-    log_odds = jax.tree.map(lambda array: array[..., None], network).log_odds(inputs)
-    error = _interpolated(errors, log_odds)
+    error = _interpolated(errors, network.log_odds(inputs))
     # The norm, unlike its square, holds the network at zero until the evidence outweighs it.
     size = jnp.sqrt(sum((array**2).sum() for array in network) + 1e-6)
     return (error**2).mean() + penalties.bias * error.mean() ** 2 + penalties.size * size
@@ -267,7 +268,7 @@ class WeightLearner:
 
     name = WEIGHTED
     covariates = COVARIATES
-    most_patients = 4000
+    most_patients, copies = 4000, 1
 
     def train(self, training: base.Training, folds: Bool[np.ndarray, "fit fold"]) -> base.Learned:
         # Counted over the cohort, so that no status depends on how patients fall into folds.

@@ -12,7 +12,7 @@ from numpy.random import Generator
 
 from tdmjax.model.population import PopulationModel, Structure
 from tdmjax.pk.kinetics import Kinetics, kinetics_of
-from tdmjax.pk.small_algebra import UNROLLED, dot
+from tdmjax.pk.small_algebra import FEW_ETAS, dot
 
 
 @jax.tree_util.register_dataclass
@@ -47,7 +47,7 @@ class NumericModel:
 
     def eta(self, z: Float[Array, "eta ..."]) -> Float[Array, "eta ..."]:
         """Random effects from their standardised form."""
-        if len(z) > UNROLLED:
+        if len(z) > FEW_ETAS:
             return jnp.tensordot(self.cholesky, z, 1)
         columns = self.cholesky.T.reshape(self.cholesky.shape + (1,) * (z.ndim - 1))
         return dot(columns, z[:, None])

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from tdmjax.model.population import DOSE_PARAMETER_CAP, DOSE_PARAMETERS
 from tdmjax.pk.case import Amounts, Case, Parameters, Samples, Steps
 from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.small_algebra import UNROLLED, preaccumulated, row_at
+from tdmjax.pk.small_algebra import FEW_ETAS, preaccumulated, row_at
 
 State = TypeVar("State")
 Step = TypeVar("Step")
@@ -114,7 +114,7 @@ def advance_individual(
     model: NumericModel, multipliers: Array, old: Amounts, step: Steps
 ) -> Amounts:
     advance = model.kinetics.advance
-    if len(multipliers) > UNROLLED:
+    if len(multipliers) > FEW_ETAS:
         advance = preaccumulated(advance)
     return advance(old, step, individual_parameters(model, multipliers, step))
 

@@ -15,9 +15,10 @@ from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, Bool, Float, Num
 
 Arrays = TypeVar("Arrays")
-UNROLLED = 8
-"""The longest axis whose sums are written out."""
-MOST_ELIMINATED = 40
+FEW_ETAS = 8
+"""Up to this many, products over the etas are written out for XLA to fuse."""
+MOST_ETAS = 40
+"""Up to this many, sums and solves run along the axis of cases. Beyond it, libraries do better."""
 
 
 def fusion_barrier(arrays: Arrays) -> Arrays:
@@ -40,7 +41,7 @@ reciprocal.defjvps(lambda tangent, result, _: -tangent * result * result)
 
 def total(values: Num[Array, "n ..."]) -> Num[Array, "..."]:
     """The sum over the leading axis. A short one is written out, so that XLA can fuse it."""
-    if len(values) > UNROLLED:
+    if len(values) > MOST_ETAS:
         return values.sum(axis=0, dtype=values.dtype)
     return sum((values[i] for i in range(1, len(values))), values[0])
 
@@ -85,9 +86,9 @@ def solve(
 ) -> tuple[Float[Array, "n ..."], Bool[Array, "..."]]:
     """inv(matrix) @ vector, and whether the symmetric matrix was positive definite.
 
-    One of more than `MOST_ELIMINATED` rows must be, and is left to LAPACK.
+    One of more than `MOST_ETAS` rows must be, and is left to LAPACK.
     """
-    if len(matrix) > MOST_ELIMINATED:
+    if len(matrix) > MOST_ETAS:
         root = lax.linalg.cholesky(jnp.moveaxis(matrix, (0, 1), (-2, -1)), symmetrize_input=False)
         solution = cho_solve((root, True), jnp.moveaxis(vector, 0, -1)[..., None])[..., 0]
         return jnp.moveaxis(solution, -1, 0), jnp.isfinite(solution[..., 0])
@@ -99,7 +100,7 @@ def weighted_outer(
     weight: Float[Array, "item ..."], vectors: Float[Array, "item n ..."]
 ) -> Float[Array, "n n ..."]:
     """The sum of weight x v v'."""
-    if vectors.shape[1] > UNROLLED:
+    if vectors.shape[1] > FEW_ETAS:
         return jnp.einsum("ki...,kj...->ij...", weight[:, None] * vectors, vectors)
     return dot(weight[:, None, None], vectors[:, :, None] * vectors[:, None])
 

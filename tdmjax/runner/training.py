@@ -3,8 +3,8 @@
 import hashlib
 import json
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,33 +23,45 @@ from tdmjax.model.population import PopulationModel
 from tdmjax.model.schema import PROSE
 from tdmjax.pk.numeric_model import numeric_model
 from tdmjax.runner.manifest import without_partitions
+from tdmjax.variants import VariantResult
 from tdmjax.vocabulary import Status
 
 FORMAT, VERSION = "tdmjax trained methods", 2
+# Where patients have more cases than this on average, fewer patients are taken, but at least 50.
+_MOST_CASES_EACH, _FEWEST_PATIENTS = 4, 50
 
 
 def train_learner(
     learner: Learner, sample: Cases, model: PopulationModel, device: Any, cross_fit: bool
 ) -> Learned:
     """With `cross_fit`, fit i leaves out fold i, whose patients it will forecast."""
-    keys = sample.cohort.courses["patient_key"].to_numpy()
-    patient, cases = np.unique(keys, return_inverse=True)[1], sample
-    if len(kept := np.flatnonzero(patient < learner.most_patients)) < len(patient):
-        cases = forecast_cases(courses_at(sample.cohort, kept), sample.options)
-    packer, levels = Packer(build_histories(cases, model), device, learner.covariates), cases.levels
+    keys, copies = sample.cohort.courses["patient_key"].to_numpy(), learner.copies
+    patient = np.unique(keys, return_inverse=True)[1]
+    enough = (
+        np.cumsum(np.bincount(patient[sample.course])) > _MOST_CASES_EACH * learner.most_patients
+    )
+    most = np.clip(np.count_nonzero(~enough), _FEWEST_PATIENTS, None) if enough.any() else len(keys)
+    kept = np.flatnonzero(patient < min(most, learner.most_patients))
+    cases = forecast_cases(courses_at(sample.cohort, np.tile(kept, copies)), sample.options)
+    packer = Packer(build_histories(cases, model), device, learner.covariates, copies)
+    own, levels = slice(len(cases) // copies), cases.levels
+    fold, packer.fold = packer.fold[own], (cases.course // len(kept)).astype(np.int32)
+
+    def forecast(method: Any, schemes: Sequence[str], only: Any = True) -> list[VariantResult]:
+        return run_method(packer, method, schemes, only)
+
     training = Training(
         numeric_model(model),
-        *(cases.first, cases.cut, cases.end, patient[kept][cases.course], packer.fold),
-        applies=packer.histories.terms.status == Status.OK,
+        *(cases.first[own], cases.cut[own], cases.end[own], patient[kept][cases.course[own]], fold),
+        applies=packer.histories.terms.status[own] == Status.OK,
         value=np.where(cases.is_fittable, levels.value, np.nan),
         cens=levels.cens,
         scheme=levels.scheme,
-        forecast=partial(run_method, packer),
+        forecast=forecast,
         run=lambda function, *arguments: call(function, device, *arguments),
     )
-    return learner.train(
-        training, ~np.eye(FOLDS, dtype=bool) if cross_fit else np.ones((1, FOLDS), bool)
-    )
+    folds = ~np.eye(FOLDS, dtype=bool) if cross_fit else np.ones((1, FOLDS), bool)
+    return learner.train(training, folds)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from tdmjax.inference.objective import (
 from tdmjax.pk.case import Case, case_axes
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import predict_levels, typical_eta
-from tdmjax.pk.small_algebra import MOST_ELIMINATED, UNROLLED, dot, fusion_barrier, solve, total
+from tdmjax.pk.small_algebra import FEW_ETAS, MOST_ETAS, dot, fusion_barrier, solve, total
 from tdmjax.vocabulary import Status
 
 # A fit has converged when Newton's step would move the etas by less than this. The step is then
@@ -122,8 +122,8 @@ class Problem(NamedTuple):
 
     def start(self, z: Array) -> Descent:
         jacobian, curvature = jnp.zeros((len(self.case.levels.used), *z.shape)), None
-        if len(z) <= UNROLLED or (
-            len(z) <= MOST_ELIMINATED and len(jacobian) * len(z) ** 2 < _MOST_CURVATURES
+        if len(z) <= FEW_ETAS or (
+            len(z) <= MOST_ETAS and len(jacobian) * len(z) ** 2 < _MOST_CURVATURES
         ):
             curvature = Curvature(z, jacobian, jacobian[:, :, None] * jnp.zeros_like(z))
         feasible = z if self.kinks is None else self.kinks.feasible(z)
