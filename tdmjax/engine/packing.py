@@ -13,7 +13,7 @@ from tdmjax.engine.backend import SIZINGS, launch, place
 from tdmjax.engine.cases import Cases
 from tdmjax.engine.gathering import Rows, SampleRows, blank_steps, flatten, gather, steps_at
 from tdmjax.engine.histories import Histories
-from tdmjax.engine.occasion_effects import occasions_alive, oldest_occasions
+from tdmjax.engine.horizon import occasions_alive, oldest_occasions, oldest_steps
 from tdmjax.methods.base import Needs
 from tdmjax.pk.case import Case, Steps
 from tdmjax.pk.numeric_model import NumericModel, numeric_model
@@ -30,10 +30,10 @@ _FEW_CASES = 10_000
 # A shard of up to this many narrow batches takes those, and all its methods share one shape.
 _NARROW_BATCHES = 8
 _USUAL_SAMPLES = _USUAL_OCCASIONS = 8
-# Cases with more samples or steps than usual are rare, and go in narrower batches.
-_NARROWER = 4
 # A batch narrows further so as to keep each of its arrays to this many numbers for each lane.
 _MOST_CELLS = 2**12
+# A history of up to this many steps is always simulated from its start.
+_WORTH_CUTTING = 128
 _BUILT_IN_COVARIATES = [name for method in METHODS.values() for name in method.covariates]
 
 
@@ -151,13 +151,16 @@ class Packer:
                 yield self._batch(tasks, chosen, shape, spans, needs)
 
     def _spans(self, needs: Needs, resumed: bool) -> _Spans:
-        cases, begin = self.cases, self.histories.begin
+        cases, histories, step = self.cases, self.histories, self.histories.begin
         level = cases.recent if resumed else cases.oldest(needs.all_levels)
-        step = np.where(level > cases.first, self._stop[level - 1], begin) if resumed else begin
-        is_whole = needs.sequential or self.histories.iov_occasion is None
-        return _Spans(
-            level, step, 0 * step if is_whole else oldest_occasions(self.histories, level)
-        )
+        if resumed:
+            step = np.where(level > cases.first, self._stop[level - 1], step)
+        elif needs.washes_out and (self._stop[level] - step).max() > _WORTH_CUTTING:
+            step = np.where(
+                self._stop[level] - step > _WORTH_CUTTING, oldest_steps(histories, level), step
+            )
+        occasion = 0 * step if needs.sequential else oldest_occasions(histories, level)
+        return _Spans(level, step, occasion)
 
     def _steps_before(self, level: Index, spans: _Spans, case: Index | slice) -> Index:
         """How many steps of each case come before the level that precedes `level`."""
@@ -169,6 +172,8 @@ class Packer:
         cases, histories, sizing = self.cases, self.histories, self.sizing
         steps = self._steps_before(cases.end, spans, slice(None))
         steps = graded(steps, sizing.steps, sizing.step_growth)
+        if self._is_small:  # room that is not used costs less than another compilation
+            steps = np.maximum(steps, min(steps.max(), sizing.steps * sizing.step_growth))
         levels, targets = (
             _sample_grade(x) for x in (cases.cut - spans.level, cases.end - cases.cut)
         )
@@ -180,6 +185,10 @@ class Packer:
         occasions = np.ones_like(steps)
         if histories.iov_occasion is not None and needs.fits_etas and not needs.sequential:
             occasions = graded(histories.n_occasions - spans.occasion, 4, 2)
+            if spans.level is not cases.recent:  # the two grow together, and so need few shapes
+                is_long = (levels > _USUAL_SAMPLES) | (occasions > _USUAL_OCCASIONS)
+                levels = np.maximum(levels, is_long * _USUAL_SAMPLES**2)
+                occasions = np.maximum(occasions, is_long * 2 * _USUAL_OCCASIONS)
         sizes = np.stack([steps, levels, targets, occasions])
         usual = (
             (steps == steps.min()) & (levels <= _USUAL_SAMPLES) & (occasions <= _USUAL_OCCASIONS)
@@ -201,11 +210,12 @@ class Packer:
         return np.where(kind % 2, -1, 1) * first_leg[tasks.case], kind
 
     def _width(self, shape: Shape, lanes: int | None) -> int:
+        """Cases of an unusual size are rare, and go in narrow batches."""
         sizing = self.sizing
         width = lanes or sizing.lanes[0 if self._is_small else -1]
         is_rare = shape.steps > sizing.steps or shape.levels > _USUAL_SAMPLES
         is_rare |= shape.n_occasions > _USUAL_OCCASIONS
-        narrow = min(width, sizing.lanes[-1] // _NARROWER) if is_rare else width
+        narrow = min(width, sizing.lanes[0]) if is_rare else width
         etas = len(self._model(shape.n_occasions).cholesky)
         cells = max(shape.steps, etas * (etas + shape.levels))
         return min(narrow, max(sizing.lanes[-1] * _MOST_CELLS // cells, 2))
@@ -273,7 +283,9 @@ class Packer:
 
 
 def _sample_grade(count: Index) -> Index:
-    return np.where(count <= 2, 2, graded(count, _USUAL_SAMPLES, 8))
+    return np.select(
+        [count <= 2, count <= _USUAL_SAMPLES], [2, _USUAL_SAMPLES], graded(count, 64, 4)
+    )
 
 
 def _first_case(cases: Cases) -> Index:

@@ -33,6 +33,7 @@ class Needs(NamedTuple):
     broadcasts : True asks for whole batches, with a trailing axis of cases, in place of one case.
         That is faster on a CPU than the layout that `jax.vmap` chooses.
     fits_etas : False if it never moves an eta from 0, and so needs no room for occasion effects.
+    washes_out : True if it can do without doses of which nothing is left by its first level.
     sequential : True if it can go on from the `carried` that it left at a course's previous
         cut-off. A case then holds only the steps and levels since that.
     staged : True if it is not compiled whole, but is called with a `KernelCaller` besides, and
@@ -45,6 +46,7 @@ class Needs(NamedTuple):
     uses_model: bool = True
     broadcasts: bool = False
     fits_etas: bool = True
+    washes_out: bool = False
     sequential: bool = False
     staged: bool = False
 

@@ -47,7 +47,7 @@ class FlattenedMap:
 
     @property
     def needs(self) -> Needs:
-        return Needs(all_levels=self.all_levels, broadcasts=True, staged=True)
+        return Needs(all_levels=self.all_levels, broadcasts=True, washes_out=True, staged=True)
 
     @property
     def labels(self) -> list[Label]:

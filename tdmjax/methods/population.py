@@ -24,7 +24,7 @@ class Population:
     """The typical patient with this patient's covariates and doses."""
 
     labels = (Label(POPULATION),)
-    needs = Needs(broadcasts=True, fits_etas=False)
+    needs = Needs(broadcasts=True, fits_etas=False, washes_out=True)
     columns = Columns()
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast:

@@ -41,7 +41,7 @@ class Posterior:
     support: Support | None = None
 
     labels = (Label("posterior"),)
-    needs = base.Needs(broadcasts=True)
+    needs = base.Needs(broadcasts=True, washes_out=True)
 
     @property
     def columns(self) -> base.Columns:

@@ -219,7 +219,7 @@ class WeightedFlattened:
     learned: base.Learned
 
     labels = (Label(WEIGHTED),)
-    needs = base.Needs(broadcasts=True, staged=True)
+    needs = base.Needs(broadcasts=True, washes_out=True, staged=True)
     columns = base.Columns(per_fit=("objective", "weight"))
     first_pass = Features()
 

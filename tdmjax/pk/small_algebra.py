@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Num
 Arrays = TypeVar("Arrays")
 FEW_ETAS = 8
 """Up to this many, products over the etas are written out for XLA to fuse."""
-MOST_ETAS = 40
+MOST_ETAS = 24
 """Up to this many, sums and solves run along the axis of cases. Beyond it, libraries do better."""
 
 

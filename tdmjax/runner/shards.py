@@ -183,9 +183,9 @@ def _load(folder: ResultFolder, index: int) -> Finished | None:
     try:
         if checksum != _checksum(folder.run, index, record, map(Path.read_bytes, files)):
             return None
-    except OSError:
+        return Finished(paths, Tally.load(files[-1]), Counter(record["counts"]))
+    except (OSError, ValueError):
         return None
-    return Finished(paths, Tally.load(files[-1]), Counter(record["counts"]))
 
 
 def _table_paths(stem: Path, names: Iterable[str]) -> dict[str, list[Path]]:

@@ -4,9 +4,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tdmjax.engine.backend import call
-from tdmjax.engine.packing import Packer
-from tdmjax.engine.run import batches, run_methods
-from tdmjax.inference.kalman.filter import run_filter, unpack_state
+from tdmjax.engine.packing import Packer, Tasks
+from tdmjax.engine.run import run_methods
+from tdmjax.inference.kalman.filter import first_checkpoint, run_filter, unpack_state
 from tdmjax.methods.base import LOWER, UPPER
 from tdmjax.methods.kalman import Kalman
 from tdmjax.methods.population import Population
@@ -248,8 +248,9 @@ def test_a_grid_of_process_variances_equals_separate_runs():
 
 
 def last_state(method, population, case):
-    settings = method.settings(case)
-    state, _ = run_filter(population, case, settings)
+    settings = method.settings(case.fold)
+    start = first_checkpoint(population, case.targets, settings)
+    state = run_filter(population, case, settings, start)[0].belief
     last = jax.tree.map(lambda field: field[-1], case.levels.samples)
     return unpack_state(population, settings, state.mean, last), state.covariance
 
@@ -257,8 +258,8 @@ def last_state(method, population, case):
 def test_one_cases_state_holds_the_amount_and_clearance_at_its_last_level():
     method, device = kalman(**DRIFTING, prior_shift=0.2, error_scale=0.01), jax.devices()[0]
     rows = course(level(35.5, 11), level(71.5, 19))
-    packer = Packer(histories([rows], model()), method.needs)
-    (batch,) = batches(packer, np.arange(1), ["all"], device)
+    packer = Packer(histories([rows], model()), device, method.needs.covariates)
+    (batch,) = packer.batches(Tasks.under("all", np.arange(1)), method.needs)
     one = jax.tree.map(
         lambda axis, field: field if axis is None else np.asarray(field)[..., 0],
         case_axes(batch.case),

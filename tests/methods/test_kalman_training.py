@@ -25,7 +25,7 @@ LE2014 = load_model("le2014")
 
 def train(cohort, cross_fit=False, **options):
     learner = KalmanLearner(KalmanOptions(**options))
-    return learner, train_learner(learner, cohort, jax.devices()[0], cross_fit)
+    return learner, train_learner(learner, cohort.cases, cohort.model, jax.devices()[0], cross_fit)
 
 
 @pytest.mark.parametrize("limit, tolerance", [(-np.inf, 0.005), (1.0, 0.01)])
@@ -35,7 +35,8 @@ def test_scoring_finds_scipys_minimum_despite_outliers_and_censoring(limit, tole
     y = 1.5 + 0.7 * x + rng.normal(0, 0.5, 300) + 20 * (np.arange(300) < 3)
     below, y, outlier = y < limit, np.maximum(y, limit), 1e-3
 
-    def residuals(z):
+    def residuals(points):
+        z = points.T[..., None]
         residual = (y - z[0] - z[1] * x) * np.exp(-z[2])
         return np.stack(np.broadcast_arrays(residual, z[2], np.log(outlier), below))
 

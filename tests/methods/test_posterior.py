@@ -13,8 +13,7 @@ from benchmarks.measuring import read_cohort
 from tdmjax.engine.backend import call
 from tdmjax.engine.cases import forecast_cases
 from tdmjax.engine.histories import build_histories
-from tdmjax.engine.packing import Packer
-from tdmjax.engine.run import batches
+from tdmjax.engine.packing import Packer, Tasks
 from tdmjax.inference.posterior import posterior_nodes
 from tdmjax.inference.quantiles import weighted_quantiles
 from tdmjax.methods.base import forecast_batch
@@ -90,7 +89,7 @@ def measured_quantile(error, true, weight, probability):
 def first_batch(cohort, model):
     histories = build_histories(forecast_cases(read_cohort(cohort)[0], CaseOptions()), model)
     everyone = np.arange(len(histories.cases))
-    return next(batches(Packer(histories, Posterior.needs), everyone, ["all"], CPU))
+    return next(Packer(histories, CPU).batches(Tasks.under("all", everyone), Posterior.needs))
 
 
 class TestTheWorkedExample:
@@ -302,7 +301,7 @@ class TestOneBatch:
 
     def test_with_no_level_the_nodes_are_the_prior(self, batch):
         eta, weight = call(posterior_nodes, CPU, batch.model, batch.case)
-        assert not batch.active[-1]
+        assert len(batch.tasks) < len(batch.lanes)
         assert_allclose(eta[..., -1] ** 2 @ weight[:, -1], [0.17, 0.05], rtol=1e-3)
 
     def test_a_case_with_no_batch_axis_gets_the_same_answer(self, batch):

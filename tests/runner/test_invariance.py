@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import tdmjax
 from tdmjax import registry
 from tdmjax.engine.backend import SIZINGS, compilations
-from tdmjax.engine.run import _Collector
+from tdmjax.engine.collecting import Collector
 from tests.oracles import dose, level, study, table
 
 KEYS = ["id", "method", "flat_coef", "levels", "target"]
@@ -54,11 +54,14 @@ def test_patient_alone_gets_the_same_forecasts(cohort, whole):
 
 def test_narrow_batches_which_rerun_their_slowest_cases_change_nothing(cohort, whole, monkeypatch):
     monkeypatch.setitem(SIZINGS, "cpu", replace(SIZINGS["cpu"], lanes=(32,)))
-    monkeypatch.setattr("tdmjax.engine.run._WORTH_REGROUPING", 0)
-    rerun, unfinished = [], _Collector.unfinished
-    monkeypatch.setattr(
-        _Collector, "unfinished", lambda x: rerun.extend(unfinished(x)) or unfinished(x)
-    )
+    monkeypatch.setattr("tdmjax.engine.work._WORTH_REGROUPING", 0)
+    rerun, store = [], Collector.store
+
+    def recording(*arguments):
+        rerun.extend(np.flatnonzero(unfinished := store(*arguments)))
+        return unfinished
+
+    monkeypatch.setattr(Collector, "store", recording)
     rows = forecasts(cohort)
     assert len(rerun) > 5
     assert len(rows) == len(whole)

@@ -37,6 +37,7 @@ _FAR_FROM_PRIOR = 1.4
 _FAR_FROM_LEVEL = 2.5
 # The deviance of a level that the etas have no freedom left to explain, as a rule.
 _USUAL_MISFIT = 1.5
+_FEW_LEVELS = 8
 _AROUND_BEST, _FALLING, _RETRACE = 2, 3, 4
 # Following a basin to the next coefficient takes fewer iterations than this.
 _SAME_BASIN_ITERATIONS = 4
@@ -89,18 +90,21 @@ class Doubt(NamedTuple):
     ----------
     departure : the `nonlinearity` of the predictions.
     floor : about the lowest that the data term could be at any etas.
+    share : 1, or less with many levels, whose misfits and occasion effects add up by chance.
     """
 
     departure: Float[Array, "..."]
     floor: Float[Array, "..."]
+    share: Float[Array, "..."]
 
     @classmethod
     def of(cls, model: NumericModel, case: Case, on_axes: Array) -> "Doubt":
         levels = case.levels
         exact = level_deviances(model, case, levels.value)
         exact = exact if levels.cens is None else jnp.where(levels.cens == 0, exact, 0.0)
-        surplus = jnp.maximum(total(levels.used.astype(float)) - 2, 0)
-        return cls(nonlinearity(on_axes, levels.used), total(exact) + _USUAL_MISFIT * surplus)
+        count = total(levels.used.astype(float))
+        floor = total(exact) + _USUAL_MISFIT * jnp.maximum(count - 2, 0)
+        return cls(nonlinearity(on_axes, levels.used), floor, jnp.minimum(_FEW_LEVELS / count, 1.0))
 
     def at(
         self, model: NumericModel, case: Case, z: Array, flat_coef: Array, iterate: Iterate
@@ -111,11 +115,17 @@ class Doubt(NamedTuple):
         distance from zero. There must be a fold within that reach, or else the minimum is a poor
         one: far from the prior, or far from a level.
         """
-        excess = jnp.maximum(iterate.data.value - self.floor, 0.0)
-        turn = self.departure * jnp.sqrt(dot(z, z) + excess / jnp.maximum(flat_coef, 1e-9))
+        excess = jnp.maximum(iterate.data.value - self.floor, 0.0) / jnp.maximum(flat_coef, 1e-9)
         eta, level, predicted = fusion_barrier(model.eta(z)), case.levels.value, iterate.predictions
+
+        def size(effects: Array) -> Array:
+            between = dot(effects[: model.n_etas], effects[: model.n_etas])
+            return between + self.share * (dot(effects, effects) - between)
+
+        turn = self.departure * jnp.sqrt(size(z) + self.share * excess)
         misfit = (predicted > _FAR_FROM_LEVEL * level) | (level > _FAR_FROM_LEVEL * predicted)
-        poor = (dot(eta, eta) > _FAR_FROM_PRIOR**2) | (total(1.0 * (case.levels.used & misfit)) > 0)
+        misfits = self.share * total(1.0 * (case.levels.used & misfit))
+        poor = (size(eta) > _FAR_FROM_PRIOR**2) | (misfits >= 0.5)
         return fusion_barrier((poor | (turn > _SOME_DOUBT), ~iterate.convex | (turn > _MUCH_DOUBT)))
 
 

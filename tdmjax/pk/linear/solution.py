@@ -4,16 +4,23 @@ The linear system falls apart into *modes*: weighted sums y of the amounts, each
 the one-compartment equation dy/dt = input - rate y. So one formula serves every structure.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
+from numpy.polynomial.chebyshev import cheb2poly, chebfit, chebpts1
 
 from tdmjax.pk.case import Amounts, Parameters, Steps
 from tdmjax.pk.events import by_compartment
 from tdmjax.pk.kinetics import PERIPHERALS, TIE_HOURS
-from tdmjax.pk.small_algebra import reciprocal
+from tdmjax.pk.small_algebra import fusion_barrier, reciprocal
+
+# cos(arccos(x) / 3) is smooth in u = sqrt(2 + 2 x) - 1, and this polynomial is within 4e-15 of it.
+_NODES = chebpts1(18)
+_TRISECTION = cheb2poly(chebfit(_NODES, np.cos(2 / 3 * np.arccos((_NODES + 1) / 2)), 17))[::-1]
 
 
 class Modes(NamedTuple):
@@ -76,11 +83,21 @@ def _three_rates(
     c = k10 * k21 * k31
     radius = jnp.sqrt(a**2 - 3 * b) / 3
     cosine = (a**3 / 27 - a * b / 6 + c / 2) / radius**3
-    fast = a / 3 + 2 * radius * jnp.cos(jnp.arccos(jnp.clip(cosine, -1, 1 - 1e-16)) / 3)
+    fast = a / 3 + 2 * radius * _trisected(jnp.clip(cosine, -1 + 1e-15, 1))
     product = c / fast
     half_sum = (b - product) / (2 * fast)
     middle = half_sum + jnp.sqrt(half_sum**2 - product)
     return fast, middle, product / middle
+
+
+@jax.custom_jvp
+def _trisected(cosine: Array) -> Array:
+    """cos(arccos(x) / 3), by a polynomial, since XLA computes those two one number at a time."""
+    u = jnp.sqrt(2 + 2 * cosine) - 1
+    return fusion_barrier(reduce(lambda value, term: value * u + term, _TRISECTION, 0 * u))
+
+
+_trisected.defjvps(lambda tangent, result, _: tangent * reciprocal(12 * result**2 - 3))
 
 
 def to_modes(system: Disposition, amounts: Amounts) -> Modes:

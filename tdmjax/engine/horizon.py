@@ -1,4 +1,7 @@
-"""Which occasions' random effects a case needs, so that a long course does not carry them all."""
+"""How much of a long course still bears on a case, so that the rest costs nothing.
+
+Time is counted in the typical patient's time constants, of which one is 1.44 half-lives or more.
+"""
 
 import numpy as np
 
@@ -6,31 +9,46 @@ from tdmjax.engine.histories import Histories
 from tdmjax.pk.kinetics import kinetics_of
 from tdmjax.runs import Index, run_starts
 
+# By then a patient who clears the drug ten times as slowly has two billionths of a dose left.
+_DOSE_REACH = 200.0
 # An occasion's effect reaches a level through the drug that is left of it, and moves a fit by the
-# square of that share. After this many of the typical patient's time constants, about 29
-# half-lives, that is under 1 in 2,000 even for a patient who clears the drug five times as slowly.
-_TIME_CONSTANTS = 20.0
+# square of that share: under 1 in 2,000 for a patient who clears the drug five times as slowly.
+_OCCASION_REACH = 20.0
 _FEWEST_EARLIER = 4
+
+
+def _event_before(histories: Histories, case: Index, event: Index, reach: float) -> Index:
+    """The last event of each case's course that is `reach` before its `event`, or the first."""
+    cases, terms = histories.cases, histories.terms
+    with np.errstate(all="ignore"):
+        hours = kinetics_of(histories.model.structure).time_constant(terms.typical)
+        hours = np.broadcast_to(hours, terms.run[-1] + 1)[terms.run]
+        passed = np.diff(cases.events.clock, prepend=0) / np.maximum(hours, np.roll(hours, 1))
+    elapsed = np.cumsum(np.where(passed > 0, np.minimum(passed, reach), 0.0))
+    return np.maximum(np.searchsorted(elapsed, elapsed[event] - reach) - 1, cases.first_event[case])
+
+
+def oldest_steps(histories: Histories, level: Index) -> Index:
+    """For each case, the first step whose drug still reaches its first fitted `level`."""
+    cases, oldest = histories.cases, histories.begin.copy()
+    later = np.flatnonzero(level > cases.first)
+    # Counted back from a dose, so that a level after a long washout keeps what explains it.
+    dose = np.maximum(cases.levels.dose[level[later]], cases.first_event[later])
+    horizon = _event_before(histories, later, dose, _DOSE_REACH)
+    start = histories.start[np.searchsorted(histories.start, horizon, side="right") - 1]
+    is_cut = (horizon > cases.first_event[later]) & (start < dose)
+    oldest[later] = np.maximum(oldest[later], np.searchsorted(histories.start, start) * is_cut)
+    return oldest
 
 
 def oldest_occasions(histories: Histories, level: Index) -> Index:
     """For each case, the first occasion whose effects still reach its first fitted `level`."""
-    cases, terms, occasion = histories.cases, histories.terms, histories.iov_occasion
-    later = np.flatnonzero(level > cases.first)
-    oldest = np.zeros(len(cases), np.int64)
+    cases, occasion = histories.cases, histories.iov_occasion
+    later, oldest = np.flatnonzero(level > cases.first), np.zeros(len(cases), np.int64)
     if occasion is None or not len(later):
         return oldest
-    events, event = cases.events, cases.levels.event[level[later]]
-    with np.errstate(all="ignore"):
-        hours = kinetics_of(histories.model.structure).time_constant(terms.typical)
-        passed = (
-            np.diff(events.clock, prepend=0)
-            / np.broadcast_to(hours, len(terms.values[0]))[terms.run]
-        )
-    elapsed = np.cumsum(np.nan_to_num(passed).clip(0, _TIME_CONSTANTS))
-    horizon = np.searchsorted(elapsed, elapsed[event] - _TIME_CONSTANTS) - 1
-    horizon = np.maximum(horizon, cases.first_event[later])
-    last = cases.levels.event[cases.end[later] - 1]
+    event, last = (cases.levels.event[x[later]] for x in (level, cases.end - 1))
+    horizon = _event_before(histories, later, event, _OCCASION_REACH)
     # An OCC may come back, so the oldest is the lowest of all that follow the horizon.
     ranges = np.column_stack([horizon, last + 1]).ravel()
     lowest = np.minimum.reduceat(np.append(occasion, 0), ranges)[::2]
