@@ -26,16 +26,16 @@ proportional_sd = 0.2
 """
 
 
-def adults(patients: int, seed: int, occasions: int | None = None) -> pd.DataFrame:
+def adults(patients: int, seed: int, occasions: int | None = None, gap: int = 4) -> pd.DataFrame:
     """Goti 2018 patients dosed every 12 hours, with daily creatinine and mostly a trough alone.
 
-    Levels are two or three days apart, on two to five occasions or on as many as `occasions`.
-    Clearance moves between occasions.
+    Levels are `gap` to `gap` + 2 doses apart, on two to five occasions or on as many as
+    `occasions`. Clearance moves between them.
     """
     rng = np.random.default_rng(seed)
     count = np.full(patients, occasions) if occasions else rng.choice([2, 2, 3, 3, 4, 5], patients)
     owner, nth = spread(count)
-    gaps = np.where(nth == 0, rng.integers(2, 5, len(nth)), rng.integers(4, 7, len(nth)))
+    gaps = np.where(nth == 0, rng.integers(2, 5, len(nth)), gap + rng.integers(3, size=len(nth)))
     sampled = pd.Series(gaps).groupby(owner).cumsum().to_numpy()
     doses = sampled[np.cumsum(count) - 1] + 2
     dosed, number = spread(doses)
@@ -58,6 +58,18 @@ def adults(patients: int, seed: int, occasions: int | None = None) -> pd.DataFra
     table["SEX"] = pd.Categorical.from_codes(rng.integers(2, size=patients)[person], ["M", "F"])
     table.loc[table["EVID"] == 0, "DV"] = _goti_levels(rng, table, patients)
     return table
+
+
+def one_course(patients: int, seed: int) -> pd.DataFrame:
+    """About 5,000 doses and 500 occasions."""
+    return adults(patients, seed, occasions=500, gap=9)
+
+
+def with_unused_columns(patients: int, seed: int) -> pd.DataFrame:
+    table, rng = adults(patients, seed), np.random.default_rng(seed)
+    numbers = {f"LAB_{i}": rng.normal(size=len(table)).round(2) for i in range(80)}
+    words = {f"NOTE_{i}": rng.choice(["ward", "theatre", "clinic"], len(table)) for i in range(20)}
+    return pd.concat([table, pd.DataFrame(numbers | words)], axis="columns")
 
 
 def _in_order(parts: list[dict]) -> pd.DataFrame:

@@ -1,5 +1,7 @@
 """Timing whole commands and warm calls, on simulated cohorts."""
 
+import compileall
+import json
 import os
 import shutil
 import subprocess
@@ -8,7 +10,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any, NamedTuple
 
 import pyarrow.dataset as ds
@@ -38,42 +39,81 @@ class Cost(NamedTuple):
 
 @dataclass(frozen=True)
 class Bench:
-    """A scratch `folder`, and the `device` to run on."""
+    """A scratch `folder`, the `device` to run on, and the commit that is the `release`."""
 
     folder: Path
     device: str
+    release: str
 
     @property
     def result(self) -> Path:
         return self.folder / "result"
 
-    def cohort(self, patients: int, model: str = "le2014", dose_times: str = "irregular") -> Path:
-        path = self.folder / f"{model}-{dose_times}-{patients}.parquet"
+    def cohort(self, patients: int, model: str = "le2014") -> Path:
+        path = self.folder / f"{model}-{patients}.parquet"
         if not path.exists():
-            options = {"patients": patients, "seed": SEED, "model": model, "dose-times": dose_times}
+            options = {"patients": patients, "seed": SEED, "model": model}
             self._process(["simulate", "--out", path, *(f"--{k}={v}" for k, v in options.items())])
         return path
 
-    def command(self, *arguments: Any, cached: bool = False, cores: int | None = None) -> Cost:
-        """A whole process. Unless `cached`, it finds no compiled program from an earlier one."""
+    def saved(self, make: Callable[..., Any], patients: int, *more: Any) -> Path:
+        """A cohort of `cohorts.py`."""
+        path = self.folder / f"{'-'.join(map(str, [make.__name__, patients, *more]))}.parquet"
+        if not path.exists():
+            make(patients, SEED, *more).to_parquet(path)
+        return path
+
+    def model(self, name: str, text: str) -> Path:
+        (path := self.folder / f"{name}.toml").write_text(text)
+        return path
+
+    def command(
+        self, *arguments: Any, cached: bool = False, cores: int | None = None, old: bool = False
+    ) -> Cost:
+        """A whole process, of this version or of the `old` release.
+
+        Unless `cached`, it finds no compiled program from an earlier one.
+        """
         shutil.rmtree(self.result, ignore_errors=True)
-        common = ["--out", self.result, "--no-report", "--device", self.device]
-        cache = self.folder / "cache" if cached else Path(mkdtemp(dir=self.folder))
-        return self._process([*arguments[:2], *common, *arguments[2:]], cache, cores)
+        device = [] if arguments[0] in ("score", "check") else ["--device", self.device]
+        out = [] if "--out" in arguments or arguments[0] == "check" else ["--out", self.result]
+        cache = self.folder / f"cache-{old}"
+        if not cached:
+            shutil.rmtree(cache, ignore_errors=True)
+        return self._process([*arguments, *out, *device], cache, cores, old)
 
     def fits(self) -> int:
         """How many MAP fits the last study made."""
         fits = ds.dataset(self.result / "fits.parquet")
         return fits.count_rows(filter=ds.field("objective").is_valid())
 
+    def seconds(self) -> dict[str, float]:
+        """Those in the last manifest."""
+        return json.loads((self.result / "manifest.json").read_text())["seconds"]
+
+    def _source(self, old: bool) -> Path:
+        root, exported = Path(__file__).parents[1], self.folder / self.release
+        if old and not exported.exists():
+            archive = subprocess.check_output(["git", "archive", self.release, "tdmjax"], cwd=root)
+            exported.mkdir()
+            subprocess.run(["tar", "x"], input=archive, cwd=exported, check=True)
+        return exported if old else root
+
     def _process(
-        self, arguments: list, cache: Path | None = None, cores: int | None = None
+        self,
+        arguments: list,
+        cache: Path | None = None,
+        cores: int | None = None,
+        old: bool = False,
     ) -> Cost:
         environment = os.environ | {"XDG_CACHE_HOME": str(cache or self.folder / "cache")}
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+        compileall.compile_dir(self._source(old) / "tdmjax", quiet=1)  # as pip would have
         command = [sys.executable, "-c", _CONFINED, *map(str, [cores or 0, *arguments])]
         before, start = os.times(), time.perf_counter()
-        printed = subprocess.check_output(command, env=environment, text=True)
+        printed = subprocess.check_output(
+            command, env=environment, text=True, cwd=self._source(old), stderr=subprocess.STDOUT
+        )
         after, wall = os.times(), time.perf_counter() - start
         used = [times.children_user + times.children_system for times in (before, after)]
         return Cost(used[1] - used[0], wall, int(printed.split("VmHWM:")[1].split()[0]) / 2**20)

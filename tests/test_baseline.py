@@ -4,9 +4,10 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from benchmarks import baseline, nlmixr2
+from benchmarks import adult_baseline, baseline, cohorts, nlmixr2
 from benchmarks.measuring import read_cohort
 from tdmjax.commands.simulate import simulate
+from tdmjax.commands.study import study
 from tdmjax.engine.cases import forecast_cases
 from tdmjax.engine.histories import build_histories
 from tdmjax.engine.run import run_methods
@@ -58,3 +59,13 @@ def test_nlmixr2_reaches_the_baselines_minimum():
     pd.testing.assert_frame_equal(theirs.forecasts, ours.forecasts, rtol=0.01)
     # Its optimiser stops early, but another covariate timing would move the typical fit too.
     assert (theirs.fits["objective"] - ours.fits["objective"]).abs().median() < 1e-6
+
+
+def test_adult_baseline_and_engine_give_the_same_fits():
+    events, keys = cohorts.adults(80, seed=3), ["id", "occasion", "flat_coef"]
+    theirs = adult_baseline.run(adult_baseline.prepare(events), COEFS, ["all"]).fits
+    options = {"methods": "conventional,flattened", "flat_coefs": COEFS[1:], "levels": "all"}
+    both = study(events, "goti2018", bootstrap=0, **options).fits.merge(theirs, on=keys)
+    assert len(both) == len(theirs)
+    assert (both["objective_x"] < both["objective_y"] + 1e-6).all()
+    assert (both["eta_CL_x"] - both["eta_CL_y"]).abs().quantile(0.98) < 1e-4

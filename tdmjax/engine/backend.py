@@ -19,9 +19,10 @@ from tdmjax.pk.simulate import STRIDE
 
 _CPU_OPTIONS: dict[str, Any] = {
     "xla_cpu_prefer_vector_width": 512,
-    # The first pass would remove each `fusion_barrier`. The second would hand small loops to other
-    # threads, which costs more than they take; shards already keep every core busy.
-    "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
+    # The first pass would remove each `fusion_barrier`, and the second aborts on one. The third
+    # would hand small loops to other threads, though shards already keep every core busy.
+    "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting,"
+    "cpu-parallel-task-assigner",
     # Reusing buffers keeps a batch in the cache.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
 }

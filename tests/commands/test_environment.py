@@ -57,3 +57,10 @@ def test_a_compiled_program_that_was_cut_short_is_replaced(tmp_path):
     assert replaced.keys() == entries.keys()
     assert min(replaced.values()) > 1000
     assert entries_after_a_run() == replaced
+
+
+def test_device_cpu_opens_no_other_platform(example, tmp_path):
+    arguments = ("fit", example, "--model", "le2014", "--device", "cpu", "--out", tmp_path / "out")
+    # JAX stops if it is asked to open a platform that is not there.
+    done = run(*arguments, JAX_PLATFORMS="cuda,cpu,absent", XDG_CACHE_HOME=str(tmp_path))
+    assert (done.returncode, done.stderr) == (0, b"")

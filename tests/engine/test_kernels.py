@@ -1,3 +1,4 @@
+import os
 from dataclasses import make_dataclass
 
 import jax
@@ -52,3 +53,12 @@ def test_a_users_settings_of_jax_change_no_result(example, configure):
         configure(f"jax_transfer_guard_{direction}", "disallow")
     for table, same in zip(tables(), expected, strict=True):
         assert_frame_equal(table, same)
+
+
+@pytest.mark.parametrize("chosen", [None, "true"])
+def test_a_gpus_memory_is_taken_as_needed_unless_the_user_chose(monkeypatch, chosen):
+    name = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    monkeypatch.setenv(name, chosen) if chosen else monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [os.environ[name]])
+    assert find_devices("gpu") == [chosen or "false"]
+    assert os.environ.get(name) == chosen
