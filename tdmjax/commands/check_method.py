@@ -19,6 +19,7 @@ _KEYS = ["id", "method", *SETTINGS, "levels", "target"]
 _EVENTS = ("ID", "TIME", "EVID", "AMT", "RATE", "DUR", "ADDL", "II", "CMT", "DV")
 # No later record changes these, but for the ages, which only follow the clock.
 _FIXED = ("SEX", "FEMALE", "AGE", "PMA", "PNA", "GA")
+_CROWD = 1100
 
 
 def check_method(
@@ -54,8 +55,9 @@ def check_method(
     if not learns:
         patient = whole["occasion"].idxmax()[0]  # type: ignore[index]
         own = cohort[cohort["ID"] == patient]
-        padded = forecasts(pd.concat([own, _in_triplicate(own)]))
-        _require(_same(whole.loc[[patient]], padded), "other cases or padding change its forecasts")
+        for others in (_in_triplicate(own), _crowd(own)):
+            same = _same(whole.loc[[patient]], forecasts(pd.concat([own, others])))
+            _require(same, "other cases or padding change its forecasts")
 
     # What a learner applies to one fold it learned from the others, which are left as they are.
     ids = whole.index.get_level_values("id")
@@ -76,6 +78,12 @@ def _cohort(model: Any, wanted: Sequence[str]) -> pd.DataFrame:
 def _in_triplicate(course: pd.DataFrame) -> pd.DataFrame:
     """Another patient with each level three times, for whose sake a batch needs more padding."""
     return course.loc[course.index.repeat(np.where(course["EVID"] == 0, 3, 1))].assign(ID="0")
+
+
+def _crowd(course: pd.DataFrame) -> pd.DataFrame:
+    """So many other patients that a CPU's batches are wide, and have the least padding."""
+    copy = np.arange(_CROWD).repeat(len(course))
+    return course.iloc[np.tile(np.arange(len(course)), _CROWD)].assign(ID=[f"0-{x}" for x in copy])
 
 
 def _other_futures(

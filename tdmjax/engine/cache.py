@@ -10,6 +10,7 @@ import json
 import os
 import pickle
 import platform
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -27,6 +28,9 @@ _folder: Path | None = None
 def keep_compiled_programs() -> None:
     """By default in a folder that only this user can write to, since what is there is run."""
     global _folder
+    # Once loaded, JAX may use its own cache, and a program that came from there cannot be saved.
+    if "jax" in sys.modules:
+        return
     named = os.environ.get("JAX_COMPILATION_CACHE_DIR")
     if named is not None:
         if named and "://" not in named:  # JAX serves a bucket itself

@@ -79,12 +79,11 @@ def tally(table: pd.DataFrame, results: Sequence[VariantResult], plan: Plan) -> 
     return targets.tally
 
 
-def tally_variants(targets: Targets, results: Iterable[VariantResult]) -> _References:
-    """Add to the tally what `evaluate_sweep` needs of these forecasts, and give the MAPs'."""
+def tally_variants(targets: Targets, results: Iterable[VariantResult]) -> None:
+    """Add to the tally what `evaluate_sweep` needs of these forecasts."""
     references: _References = {}
     for result in _in_pairing_order(results):
         _tally_paper_metrics(targets, result, targets.scored(result), references)
-    return references
 
 
 def _in_pairing_order(results: Iterable[VariantResult]) -> list[VariantResult]:

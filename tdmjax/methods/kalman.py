@@ -7,7 +7,6 @@ own. That is read from the method's own forecasts, so training compiles no secon
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -76,11 +75,15 @@ class Kalman:
         own, parts = np.asarray(self.fits)[:, case.fold % np.shape(self.fits)[1]], []
         for row, variance in enumerate([own[0], *self.process_variances]):
             settings = np.vstack([np.full_like(own[0], variance), own[1:]])
-            start = jax.tree.map(itemgetter(row), case.carried)
-            start = start or run(_start, settings, model, case.targets)
+            start = (
+                case.carried[row] if case.carried else run(_start, settings, model, case.targets)
+            )
             parts.append(run(kalman_forecast, settings, model, case._replace(carried=start)))
-        stacked = jax.tree.map(lambda *rows: np.array([*map(np.asarray, rows)]), *parts)
-        return base.Forecast(*stacked)._replace(n_levels=stacked[2][0])
+        fields, checkpoints = zip(*parts, strict=True)
+        stacked = base.Forecast(
+            *jax.tree.map(lambda *rows: np.array([*map(np.asarray, rows)]), *fields)
+        )
+        return stacked._replace(n_levels=stacked.n_levels[0], carried=checkpoints)
 
 
 def _start(settings: Float[Array, "setting ..."], model: NumericModel, samples: Samples) -> Any:
@@ -88,7 +91,7 @@ def _start(settings: Float[Array, "setting ..."], model: NumericModel, samples: 
 
 
 def kalman_forecast(table: Float[Array, "setting ..."], model: NumericModel, case: Case) -> Any:
-    """The fields of a `Forecast`, without their axis of variants."""
+    """The fields of a `Forecast`, without their axis of variants, and the checkpoint."""
     settings, past = FilterSettings(*table), len(case.levels.used)
     checkpoint, readings = run_filter(model, case, settings, case.carried)
     before = jax.tree.map(lambda column: column[:past], readings)
@@ -107,8 +110,7 @@ def kalman_forecast(table: Float[Array, "setting ..."], model: NumericModel, cas
         {name: jnp.broadcast_to(value, case.fold.shape) for name, value in seen.items()},
         {"expected": expected, "sd": sd},
         _path(before) | {"expected": jnp.where(before.used, before.expected, jnp.nan)},
-        checkpoint,
-    )
+    ), checkpoint
 
 
 def _path(readings: Readings) -> dict[str, Array]:

@@ -127,7 +127,8 @@ def open_parquet(path: Path, findings: Findings) -> Source:
     everything = list(range(len(fields)))
     groups = (everything[i : i + COLUMNS_AT_ONCE] for i in everything[::COLUMNS_AT_ONCE])
     tops = [top for group in groups for top in islice(batches(group, TOP_ROWS), 1)]
-    columns = {name: top[name] for top in tops for name in top.column_names}
+    rows = min(map(len, tops), default=0)  # a batch of some types ends where its row group does
+    columns = {name: top[name][:rows] for top in tops for name in top.column_names}
     source = typed_source(path.name, list(parts[0].types), batches, pa.table(columns))
     return replace(source, is_partitioned=bool(parts[0].keys))
 

@@ -239,7 +239,7 @@ def test_the_filter_carries_drift_into_the_days_as_a_fine_random_walk_does():
 
 
 def test_the_filter_is_cross_fitted_or_read_from_a_file_as_in_a_study(tmp_path, monkeypatch):
-    def train(self, lessons, folds, run):
+    def train(self, training, folds):
         """In place of the fitting, which has tests of its own: a shift that tells the fold."""
         learned = STATIC | {"marker_step": 0, "marker_link:SCR": 0, "prior_scale": 0}
         learned |= {"patients": 99, "has_marker": 1, "converged": 1}

@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 
 from tdmjax import variants
-from tdmjax.evaluation.evaluate import evaluate, tally, tally_sweep
+from tdmjax.evaluation.errors import Targets
+from tdmjax.evaluation.evaluate import evaluate, tally, tally_variants
 from tdmjax.evaluation.strata import make_plan
 from tdmjax.settings.groups import EvaluationOptions
 from tdmjax.variants import Label, VariantResult
@@ -68,7 +69,9 @@ def tally_of(grid, plan):
 
 def sweep_tally_of(grids, plan):
     grids = list(grids)
-    return tally_sweep(grids[0].targets, [grid.results() for grid in grids], plan)
+    targets = Targets(grids[0].targets, plan.options)
+    tally_variants(targets, [result for grid in grids for result in grid.results()])
+    return targets.tally
 
 
 def simulated_grid(patients=60, seed=0, models=("a",), methods=METHODS, schemes=("all", "peak")):

@@ -265,9 +265,9 @@ def test_a_full_disk_loses_no_finished_shard(example, whole, tmp_path, monkeypat
 def test_several_devices_share_the_shards(example, whole, tmp_path):
     script = f"""
 import tdmjax
-from tdmjax.engine import run
-used, call = set(), run.call
-run.call = lambda kernel, device, *rest: used.add(device.id) or call(kernel, device, *rest)
+from tdmjax.engine import work
+used, launch = set(), work.launch
+work.launch = lambda kernel, device, *rest: used.add(device.id) or launch(kernel, device, *rest)
 tdmjax.study({str(example)!r}, out={str(tmp_path)!r}, device="cpu", **{SHARDED!r})
 assert used == {{0, 1}}, used
 """
