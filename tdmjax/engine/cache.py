@@ -48,6 +48,7 @@ def cached(name: str, signature: Any, device: Any, build: Callable[[], Any]) -> 
     """The program that `build` compiles, from the disk if it is there and whole."""
     if _folder is None:
         return build()
+    import jax
     from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
     key = [_environment(), device.client.platform_version, device.device_kind, device.id, signature]
@@ -56,6 +57,8 @@ def cached(name: str, signature: Any, device: Any, build: Callable[[], Any]) -> 
     with suppress(OSError):
         stored = path.read_bytes()
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            if b"lapack_" in stored:  # JAX loads LAPACK only when it lowers a call of it
+                jax.jit(jax.lax.linalg.cholesky).lower(jax.ShapeDtypeStruct((1, 1), float))
             code, inputs, outputs = pickle.loads(stored[32:])
             return deserialize_and_load(code, inputs, outputs, device.client, [device])
     program = build()
@@ -69,6 +72,7 @@ def cached(name: str, signature: Any, device: Any, build: Callable[[], Any]) -> 
 def _environment() -> list[Any]:
     """All else that decides a program's code. A home folder may serve several kinds of CPU."""
     import jax
+    import jaxlib
     import numpy as np
     import optax
 
@@ -76,7 +80,7 @@ def _environment() -> list[Any]:
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source.update(path.read_bytes())
     processor = platform.machine(), np.show_config(mode="dicts")["SIMD Extensions"]
-    versions = jax.__version__, optax.__version__, platform.python_version()
+    versions = jax.__version__, jaxlib.__version__, optax.__version__, platform.python_version()
     return [source.hexdigest(), processor, versions, os.environ.get("XLA_FLAGS")]
 
 

@@ -90,11 +90,15 @@ class Batch(NamedTuple):
 
 
 class _Spans(NamedTuple):
-    """For each case, the first level, step and occasion with random effects that it holds."""
+    """For each case, the first level, step and occasion with random effects that it holds.
+
+    `is_whole` says that each has all of its course's earlier levels.
+    """
 
     level: Index
     step: Index
     occasion: Index
+    is_whole: bool
 
 
 class Packer:
@@ -153,6 +157,7 @@ class Packer:
     def _spans(self, needs: Needs, resumed: bool) -> _Spans:
         cases, histories, step = self.cases, self.histories, self.histories.begin
         level = cases.recent if resumed else cases.oldest(needs.all_levels)
+        is_whole = not resumed and level is not cases.recent
         if resumed:
             step = np.where(level > cases.first, self._stop[level - 1], step)
         elif needs.washes_out and (self._stop[level] - step).max() > _WORTH_CUTTING:
@@ -160,7 +165,7 @@ class Packer:
                 self._stop[level] - step > _WORTH_CUTTING, oldest_steps(histories, level), step
             )
         occasion = 0 * step if needs.sequential else oldest_occasions(histories, level)
-        return _Spans(level, step, occasion)
+        return _Spans(level, step, occasion, is_whole)
 
     def _steps_before(self, level: Index, spans: _Spans, case: Index | slice) -> Index:
         """How many steps of each case come before the level that precedes `level`."""
@@ -178,14 +183,14 @@ class Packer:
             _sample_grade(x) for x in (cases.cut - spans.level, cases.end - cases.cut)
         )
         levels = np.maximum(levels, targets)
-        if self._is_small or spans.level is not cases.recent:
+        if self._is_small or spans.is_whole:
             levels = np.maximum(levels, _USUAL_SAMPLES)
         else:
             targets = np.where(cases.end > cases.cut, levels, targets)
         occasions = np.ones_like(steps)
         if histories.iov_occasion is not None and needs.fits_etas and not needs.sequential:
             occasions = graded(histories.n_occasions - spans.occasion, 4, 2)
-            if spans.level is not cases.recent:  # the two grow together, and so need few shapes
+            if spans.is_whole:  # the two grow together, and so need few shapes
                 is_long = (levels > _USUAL_SAMPLES) | (occasions > _USUAL_OCCASIONS)
                 levels = np.maximum(levels, is_long * _USUAL_SAMPLES**2)
                 occasions = np.maximum(occasions, is_long * 2 * _USUAL_OCCASIONS)

@@ -101,7 +101,9 @@ class Tally:
         if self.units is not None and other.units is not None:
             units = units_of(np.concatenate([self.units, other.units]))
         first, second = self._within(units), other._within(units)
-        shared = {key: x + second.sums[key] for key, x in first.sums.items() if key in second.sums}
+        shared = {
+            key: _added(x, second.sums[key]) for key, x in first.sums.items() if key in second.sums
+        }
         return Tally(
             units,
             first.sums | second.sums | shared,
@@ -188,6 +190,15 @@ def variant_table(variants: Sequence[tuple], columns: dict) -> pd.DataFrame:
         values = [row[name] for row in rows]
         names[name] = np.array(values, float) if name in SETTINGS else pd.array(values, dtype="str")
     return pd.DataFrame(names | columns)
+
+
+def _added(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A shard in which a method forecast nothing lacks the last terms, those of its intervals."""
+    if len(first) < len(second):
+        first, second = second, first
+    total = first.copy()
+    total[: len(second)] += second
+    return total
 
 
 def _without_errors(block: PatientBlock) -> PatientBlock:

@@ -80,10 +80,8 @@ class Kalman:
             )
             parts.append(run(kalman_forecast, settings, model, case._replace(carried=start)))
         fields, checkpoints = zip(*parts, strict=True)
-        stacked = base.Forecast(
-            *jax.tree.map(lambda *rows: np.array([*map(np.asarray, rows)]), *fields)
-        )
-        return stacked._replace(n_levels=stacked.n_levels[0], carried=checkpoints)
+        stacked = jax.tree.map(lambda *rows: np.array([*map(np.asarray, rows)]), *fields)
+        return base.Forecast(**stacked | {"n_levels": stacked["n_levels"][0]}, carried=checkpoints)
 
 
 def _start(settings: Float[Array, "setting ..."], model: NumericModel, samples: Samples) -> Any:
@@ -101,16 +99,17 @@ def kalman_forecast(table: Float[Array, "setting ..."], model: NumericModel, cas
     (marker,), gaps = case.targets.covariates.values(), case.steps.unknown_gap
     # Training reads the columns that are not among `Kalman.columns`, and no table has them.
     seen = {"marked": (marker > 0).any(axis=0), "has_gap": gaps is not None and gaps.any(axis=0)}
-    return (
-        quantiles[base.MEDIAN],
-        jnp.where(checkpoint.n_levels > 0, Status.OK, Status.NO_USABLE_LEVEL),
-        checkpoint.n_levels,
-        quantiles,
-        checkpoint.belief.mean[: model.n_etas],
-        {name: jnp.broadcast_to(value, case.fold.shape) for name, value in seen.items()},
-        {"expected": expected, "sd": sd},
-        _path(before) | {"expected": jnp.where(before.used, before.expected, jnp.nan)},
-    ), checkpoint
+    fields = {
+        "level": quantiles[base.MEDIAN],
+        "status": jnp.where(checkpoint.n_levels > 0, Status.OK, Status.NO_USABLE_LEVEL),
+        "n_levels": checkpoint.n_levels,
+        "quantiles": quantiles,
+        "eta": checkpoint.belief.mean[: model.n_etas],
+        "per_fit": {name: jnp.broadcast_to(x, case.fold.shape) for name, x in seen.items()},
+        "per_target": {"expected": expected, "sd": sd},
+        "per_level": _path(before) | {"expected": jnp.where(before.used, before.expected, jnp.nan)},
+    }
+    return fields, checkpoint
 
 
 def _path(readings: Readings) -> dict[str, Array]:

@@ -88,7 +88,9 @@ def running(
     shard_rows = settings.sharding.shard_rows or SIZINGS[device.platform].shard_rows
     with showing(progress) as progress:
         progress("Reading", 0, None)
-        surveyed = survey(source, models, settings, shard_rows)
+        trained = getattr(settings, "trained", None)
+        markers = read_trained(trained).covariates if trained else ()
+        surveyed = survey(source, models, settings, shard_rows, markers)
         if isinstance(given, Cohort) and given.left_out:
             surveyed.account.note(
                 f"`check` had already left out {counted(given.left_out, 'patient')}."

@@ -1,6 +1,6 @@
 """The first pass over a cohort, which finds every problem before anything is computed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,9 +66,15 @@ def load_models(given: Sequence[Any]) -> list[PopulationModel]:
 
 
 def survey(
-    source: Any, models: Sequence[PopulationModel], settings: CohortSettings, shard_rows: int
+    source: Any,
+    models: Sequence[PopulationModel],
+    settings: CohortSettings,
+    shard_rows: int,
+    also: Iterable[str] = (),
 ) -> Survey:
+    """`also` names covariates that are needed besides those of the models and the settings."""
     account, name, options = account_for(models, settings), source_name(source), settings.reading
+    account.needed = with_sources({*(account.needed or ()), *also})
     ranged = (name for model in models for name in model.ranges)
     account.kept = frozenset([*(account.needed or ()), *ranged, *RENAL_FUNCTION])
     account.keeps_indicators = isinstance(settings, StudySettings) and settings.report

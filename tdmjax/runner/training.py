@@ -37,14 +37,13 @@ def train_learner(
     """With `cross_fit`, fit i leaves out fold i, whose patients it will forecast."""
     keys, copies = sample.cohort.courses["patient_key"].to_numpy(), learner.copies
     patient = np.unique(keys, return_inverse=True)[1]
-    enough = (
-        np.cumsum(np.bincount(patient[sample.course])) > _MOST_CASES_EACH * learner.most_patients
-    )
-    most = np.clip(np.count_nonzero(~enough), _FEWEST_PATIENTS, None) if enough.any() else len(keys)
-    kept = np.flatnonzero(patient < min(most, learner.most_patients))
+    cases_so_far = np.cumsum(np.bincount(patient[sample.course], minlength=len(keys)))
+    within = np.count_nonzero(cases_so_far <= _MOST_CASES_EACH * learner.most_patients)
+    kept = np.flatnonzero(patient < np.clip(within, _FEWEST_PATIENTS, learner.most_patients))
     cases = forecast_cases(courses_at(sample.cohort, np.tile(kept, copies)), sample.options)
     packer = Packer(build_histories(cases, model), device, learner.covariates, copies)
     own, levels = slice(len(cases) // copies), cases.levels
+    # A method takes the settings that its `fold` points to, so each copy tries its own.
     fold, packer.fold = packer.fold[own], (cases.course // len(kept)).astype(np.int32)
 
     def forecast(method: Any, schemes: Sequence[str], only: Any = True) -> list[VariantResult]:
@@ -81,6 +80,12 @@ class Trained:
     notices: list[str]
     models: dict[str, str]
     version: int = VERSION
+
+    @property
+    def covariates(self) -> set[str]:
+        """Those that the learned numbers are about, each named after a colon in their key."""
+        keys = (key for model in self.methods.values() for one in model.values() for key in one)
+        return {key.partition(":")[2] for key in keys if ":" in key}
 
     def to_json(self) -> str:
         content = {name: value for name, value in vars(self).items() if name != "version"}

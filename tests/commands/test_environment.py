@@ -64,3 +64,12 @@ def test_device_cpu_opens_no_other_platform(example, tmp_path):
     # JAX stops if it is asked to open a platform that is not there.
     done = run(*arguments, JAX_PLATFORMS="cuda,cpu,absent", XDG_CACHE_HOME=str(tmp_path))
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_kept_program_that_calls_lapack_runs_again(example, tmp_path):
+    regimen = ("--method", "kalman", "--days", 0, "--doses", 100, "--intervals", 8)
+    for out in ("first", "second"):
+        arguments = ("regimens", example, "--model", "le2014", *regimen, "--out", tmp_path / out)
+        assert run(*arguments, XDG_CACHE_HOME=str(tmp_path)).returncode == 0
+    first, second = (tdmjax.load_result(tmp_path / out).best for out in ("first", "second"))
+    assert first.equals(second)

@@ -271,3 +271,13 @@ def test_one_cases_state_holds_the_amount_and_clearance_at_its_last_level():
     assert_allclose(parameters["CL"], run(method, [rows]).per_level["clearance"][0])
     assert V / 2 < parameters["V"] < 2 * V
     assert np.linalg.eigvalsh(covariance).min() > 0
+
+
+def test_a_marker_that_is_recorded_late_starts_from_its_own_first_value_in_any_batch():
+    levels = [level(23.5, 10), level(59.5, 10), level(95.5, 10)]
+    late = course(note(24, SCR=1.0), note(48, SCR=2.0), *levels)
+    other = course(note(0, SCR=1.0), *levels, doses=range(0, 96, 6))
+    method = kalman(process_variance=0.01, marker_link=-0.5)
+    alone, together = (forecasts(run(method, x))[:2] for x in ([late], [late, other]))
+    assert_allclose(together, alone, rtol=1e-9)
+    assert alone[0] > 1.2 * forecasts(run(kalman(process_variance=0.01), [late]))[0]

@@ -377,3 +377,11 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_result(example, tmp_path):
         )
     assert killed
     assert_same(result, tdmjax.study(example, **learning | {"shard_rows": None}))
+
+
+def test_a_shard_to_which_the_model_does_not_apply_adds_up_with_the_others():
+    cohort = tdmjax.simulate(8, seed=1)
+    cohort["SCR"] = cohort["SCR"].where(cohort["ID"] > 2)
+    options = {"methods": "posterior", "levels": "all", "report": False}
+    one, many = (tdmjax.study(cohort, "le2014", **options, shard_rows=x) for x in (None, 1))
+    assert_frame_equal(many.metrics, one.metrics)

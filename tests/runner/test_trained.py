@@ -108,3 +108,12 @@ def test_a_later_format_is_opened_by_a_later_release(cohort, trained, tmp_path, 
         applied(cohort, "le2014", later)
     monkeypatch.setattr("tdmjax.runner.training.VERSION", document["version"])
     assert_frame_equal(applied(cohort, "le2014", later).forecasts, expected.forecasts)
+
+
+def test_a_file_brings_its_own_marker(cohort, tmp_path):
+    marked, file = cohort.assign(CYSC=2 * cohort["SCR"]), tmp_path / "trained.json"
+    tdmjax.train(marked, "le2014", **KALMAN, kalman_marker="CYSC", out=file)
+    named = tdmjax.study(
+        marked, "le2014", **KALMAN, kalman_marker="CYSC", trained=file, report=False
+    )
+    assert_frame_equal(applied(marked, "le2014", file).forecasts, named.forecasts)

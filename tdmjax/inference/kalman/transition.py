@@ -105,6 +105,8 @@ def moments(steps: Steps, samples: Samples, start: Moment) -> Moment:
 
     def on_step(moment: Moment, step: Steps) -> Moment:
         waiting = jnp.isnan(moment.first_marker) | ((moment.day == 0) & (moment.gaps == 0))
+        # A step of padding has the covariates of the case's last record.
+        waiting &= (step.span > 0) | (step.bolus > 0) | (step.rate > 0)
         first_marker = jnp.where(waiting, _marker(step), moment.first_marker)
         day, gaps = pass_time(moment.day, step)[0], moment.gaps + is_gap(step)
         return reached(Moment(day, gaps, first_marker, moment.occasion), step.iov_occasion)

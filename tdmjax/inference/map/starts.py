@@ -89,12 +89,14 @@ class Doubt(NamedTuple):
     Attributes
     ----------
     departure : the `nonlinearity` of the predictions.
-    floor : about the lowest that the data term could be at any etas.
+    floor : the data term if every level were predicted exactly.
+    misfit : how far above that a good conventional fit of so many levels is.
     share : 1, or less with many levels, whose misfits and occasion effects add up by chance.
     """
 
     departure: Float[Array, "..."]
     floor: Float[Array, "..."]
+    misfit: Float[Array, "..."]
     share: Float[Array, "..."]
 
     @classmethod
@@ -103,8 +105,11 @@ class Doubt(NamedTuple):
         exact = level_deviances(model, case, levels.value)
         exact = exact if levels.cens is None else jnp.where(levels.cens == 0, exact, 0.0)
         count = total(levels.used.astype(float))
-        floor = total(exact) + _USUAL_MISFIT * jnp.maximum(count - 2, 0)
-        return cls(nonlinearity(on_axes, levels.used), floor, jnp.minimum(_FEW_LEVELS / count, 1.0))
+        misfit, share = (
+            _USUAL_MISFIT * jnp.maximum(count - 2, 0),
+            jnp.minimum(_FEW_LEVELS / count, 1.0),
+        )
+        return cls(nonlinearity(on_axes, levels.used), total(exact), misfit, share)
 
     def at(
         self, model: NumericModel, case: Case, z: Array, flat_coef: Array, iterate: Iterate
@@ -115,14 +120,14 @@ class Doubt(NamedTuple):
         distance from zero. There must be a fold within that reach, or else the minimum is a poor
         one: far from the prior, or far from a level.
         """
-        excess = jnp.maximum(iterate.data.value - self.floor, 0.0) / jnp.maximum(flat_coef, 1e-9)
+        excess = (iterate.data.value - self.floor) / jnp.maximum(flat_coef, 1e-9) - self.misfit
         eta, level, predicted = fusion_barrier(model.eta(z)), case.levels.value, iterate.predictions
 
         def size(effects: Array) -> Array:
             between = dot(effects[: model.n_etas], effects[: model.n_etas])
             return between + self.share * (dot(effects, effects) - between)
 
-        turn = self.departure * jnp.sqrt(size(z) + self.share * excess)
+        turn = self.departure * jnp.sqrt(size(z) + self.share * jnp.maximum(excess, 0.0))
         misfit = (predicted > _FAR_FROM_LEVEL * level) | (level > _FAR_FROM_LEVEL * predicted)
         misfits = self.share * total(1.0 * (case.levels.used & misfit))
         poor = (size(eta) > _FAR_FROM_PRIOR**2) | (misfits >= 0.5)
