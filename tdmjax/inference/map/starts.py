@@ -31,6 +31,8 @@ from tdmjax.pk.simulate import predict_levels
 from tdmjax.pk.small_algebra import dot, fusion_barrier, total
 
 START_DISTANCE = 2.5
+# Starts lie as far out as the best minimum known, unless that has run off this many SDs.
+_TOO_FAR = 15.0
 # Set below the least values at which descent missed the best minimum in simulated cohorts.
 _SOME_DOUBT, _MUCH_DOUBT = 0.7, 2.5
 _FAR_FROM_PRIOR = 1.4
@@ -195,7 +197,10 @@ class Chains:
     ) -> Array:
         """Where a later chain begins, from the best minimum `known` here and the `best` of all."""
         start_set = self._start_set(chain, count)
-        distance = jnp.maximum(jnp.sqrt(dot(known, known)), START_DISTANCE)
+        distance = jnp.sqrt(dot(known, known))
+        distance = jnp.where(
+            distance > _TOO_FAR, START_DISTANCE, jnp.maximum(distance, START_DISTANCE)
+        )
         which = fusion_barrier((chain - 1) % self._starts)
         flattest = lax.dynamic_index_in_dim(best, self._last, keepdims=False)[1:]
         start = jnp.where(start_set == _AROUND_BEST, flattest, 0.0)
