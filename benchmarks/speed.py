@@ -28,6 +28,7 @@ from tdmjax.registry import METHODS
 COEFS = (1, 0.005, 0.02, 0.125, 0.2, 0.3, 0.6)
 SCHEMES = ("all", "peak", "mid", "trough")
 MAP = ("--methods", "conventional,flattened", "--no-report")
+_RUNS = (("nothing cached", False), ("second run", True))
 Rows = Iterator[tuple[str, str]]
 
 
@@ -75,15 +76,16 @@ class Speed:
         yield "Adult baseline, its compiled loop alone", f"{_rate(peer):,.0f} fits/CPU-s"
         self._study(adults(5000), "goti2018", *MAP)
         yield "Agreement with it, 5,000 patients", self._agreement(peer)
-        cost, gain = self._against_release(adults(60_000), "goti2018", *MAP)
-        rate = self.bench.fits() / cost.cpu
-        against = f"{rate:,.0f} fits/CPU-s; {rate / _rate(peer):.2f} x adult baseline"
-        yield "MAP study of 60,000", f"{cost.wall:.1f} s; {gain}; {against}"
+        for name, cached in _RUNS:
+            cost, gain = self._against_release(adults(60_000), "goti2018", *MAP, cached=cached)
+            rate = self.bench.fits() / cost.cpu
+            against = f"{rate:,.0f} fits/CPU-s; {rate / _rate(peer):.2f} x adult baseline"
+            yield f"MAP study of 60,000, {name}", f"{cost.wall:.1f} s; {gain}; {against}"
 
     def defaults(self) -> Rows:
         for patients in (150, 5000):
             cohort = self.bench.saved(cohorts.adults, patients)
-            for name, cached in (("nothing cached", False), ("second run", True)):
+            for name, cached in _RUNS:
                 cost, gain = self._against_release(cohort, "goti2018", cached=cached)
                 yield f"Default study of {patients:,}, {name}", f"{cost.wall:.1f} s; {gain}"
 

@@ -26,7 +26,7 @@ _UNFITTABLE = -1
 
 
 class FlatShard(NamedTuple):
-    """The columns that batches are made of, each padded with zeros to one length.
+    """The columns that batches are made of, each padded to one length.
 
     Attributes
     ----------
@@ -112,18 +112,18 @@ def flatten(histories: Histories, covariates: Sequence[str], growth: int) -> Fla
         cut_short_at,
     )
     longest = max(len(column) for column in jax.tree.leaves(shard)) + 1
-    shard = jax.tree.map(partial(padded, size=int(graded(np.array(longest), 2**17, growth))), shard)
+    shard = jax.tree.map(partial(padded, size=int(graded(np.array(longest), 2**20, growth))), shard)
     half_life = cases.options.half_life
     return shard._replace(half_life=None if half_life is None else np.float64(half_life))
 
 
 def padded(values: np.ndarray, size: int) -> np.ndarray:
-    """`values` followed by zeros, which take no memory until they are read."""
+    """`values` and a zero. The rest is never read, and so takes no memory on a CPU."""
     kind = np.dtype(np.int32 if values.dtype.kind == "i" else values.dtype)
-    raw = np.zeros(size * kind.itemsize + _ALIGNMENT, np.uint8)
+    raw = np.empty(size * kind.itemsize + _ALIGNMENT, np.uint8)
     offset = -raw.ctypes.data % _ALIGNMENT
     longer = raw[offset : offset + size * kind.itemsize].view(kind)
-    longer[: len(values)] = values
+    longer[: len(values)], longer[len(values)] = values, 0
     return longer
 
 

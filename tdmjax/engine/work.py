@@ -79,15 +79,12 @@ class Work:
         source = self._previous_tasks() if needs.sequential else pending
         few = _WORTH_REGROUPING * self.packer.sizing.lanes[-1]
         for is_last in (False, False, True):
-            patient, unfinished = (
-                is_last or len(pending) < few or not needs.broadcasts,
-                [pending[:0]],
-            )
+            finishes = is_last or len(pending) < few or not needs.broadcasts
+            unfinished = [pending[:0]]
             for batch in self.packer.batches(self.tasks.take(pending), needs, needs.sequential):
-                batch = batch._replace(tasks=pending[batch.tasks])
-                limit: Any = np.int32(0 if patient else len(batch.tasks) // _UNFINISHED_ONE_IN)
+                batch, first = batch._replace(tasks=pending[batch.tasks]), batch.lanes[0]
+                limit: Any = np.int32(0 if finishes else len(batch.tasks) // _UNFINISHED_ONE_IN)
                 case = batch.case._replace(max_unfinished=limit)
-                first = batch.lanes[0]
                 if not needs.sequential or self.cases.recent[first] > self.cases.first[first]:
                     case = case._replace(carried=carried.take(source, batch))
                 forecast = forecast_of(self.packer, self.method, batch._replace(case=case))
