@@ -108,12 +108,13 @@ def launch(function: Callable[..., Any], device: Any, *arguments: Any, donate: b
 
     With `donate`, they take over the memory of the first argument, which is then unusable.
     """
-    leaves, tree = jax.tree.flatten(arguments)
+    classes: list[type] = []  # JAX's own comparison of trees leaves out a dataclass's class
+    leaves, tree = jax.tree.flatten(arguments, lambda part: bool(classes.append(type(part))))  # type: ignore[func-returns-value]
     types: Any = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
     stride = SIZINGS[device.platform].stride
     with standard_settings(), jax.enable_x64(True), jax.default_device(device):
         with _timed("compiling"):
-            kernel = _kernel(function, device, stride, donate, tuple(_nodes(tree)), types)
+            kernel = _kernel(function, device, stride, donate, tree, types, _dataclasses(classes))
             program = kernel.program(arguments)
         with _timed("kernels"):
             return jax.block_until_ready(program(*arguments))
@@ -130,10 +131,17 @@ class _Kernel:
     """A function for one device and one kind of arguments. Threads share its one compilation."""
 
     def __init__(
-        self, function: Callable[..., Any], device: Any, stride: int, donate: bool, *signature: Any
+        self,
+        function: Callable[..., Any],
+        device: Any,
+        stride: int,
+        donate: bool,
+        tree: Any,
+        *types: Any,
     ) -> None:
         self._function, self._device, self._stride, self._donate = function, device, stride, donate
-        self._signature = function.__module__, function.__qualname__, stride, donate, signature
+        nodes = list(_nodes(tree))
+        self._signature = function.__module__, function.__qualname__, stride, donate, nodes, types
         self._lock, self._program = threading.Lock(), None
 
     def program(self, arguments: tuple) -> Any:
@@ -155,6 +163,10 @@ class _Kernel:
 _kernel = lru_cache(1024)(_Kernel)
 
 
+def _dataclasses(classes: list[type]) -> tuple[type, ...]:
+    return tuple(kind for kind in classes if hasattr(kind, "__dataclass_fields__"))
+
+
 def _is_small(arguments: tuple) -> bool:
     """Whether there is a narrow batch among the arguments, or none."""
     parts = jax.tree.leaves(arguments, is_leaf=lambda part: isinstance(part, Steps))
@@ -163,9 +175,8 @@ def _is_small(arguments: tuple) -> bool:
 
 
 def _nodes(tree: Any) -> Iterator[Any]:
-    """Every node's class and static fields. JAX's own comparison leaves out a dataclass's class."""
-    node = tree.node_data()
-    yield node and (node[0], tuple(node[1]) if isinstance(node[1], list) else node[1])
+    """Every node's class and static fields."""
+    yield tree.node_data()
     for child in tree.children():
         yield from _nodes(child)
     yield tree.num_leaves

@@ -143,7 +143,7 @@ class Packer:
         length = self._steps_before(cases.end, spans, slice(None))[tasks.case]
         turn = (np.arange(len(cases)) - _first_case(cases))[tasks.case] * resumed
         keys = [*sizes[:-1], turn, sizes[-1]]
-        order = np.lexsort((*self._likeness(tasks, spans), *keys))
+        order = np.lexsort((*self._likeness(tasks, spans, length), *keys))
         bounds = np.flatnonzero(np.logical_or.reduce([run_starts(key[order]) for key in keys]))
         for group in np.split(order, bounds[1:]):
             shape = Shape(0, *sizes[:, group[0]].tolist())
@@ -204,15 +204,18 @@ class Packer:
             sizes[-1] = graded(occasions_alive(histories), 1, 2)
         return sizes
 
-    def _likeness(self, tasks: Tasks, spans: _Spans) -> tuple[Index, Index]:
-        """Keys that sort tasks by scheme and number of levels, and then by their first leg."""
+    def _likeness(self, tasks: Tasks, spans: _Spans, length: Index) -> tuple[Index, ...]:
+        """Keys that sort tasks by their levels, then their first leg, then their whole `length`."""
         cases = self.cases
         first_leg = self._steps_before(np.minimum(spans.level + 1, cases.cut), spans, slice(None))
         # Every sample waits for the lane that is slowest to reach it, so long records keep apart.
         count = (cases.cut - spans.level)[tasks.case]
-        kind = np.unique(count * len(SCHEMES) + tasks.scheme, return_inverse=True)[1]
+        # A fit of all levels takes more iterations than one of fewer.
+        kind = 2 * count + (tasks.scheme != SCHEMES.index("all"))
         # Sort alternate groups in opposite order, so a batch that spans two has similar lengths.
-        return np.where(kind % 2, -1, 1) * first_leg[tasks.case], kind
+        kind = np.unique(kind, return_inverse=True)[1]
+        leg = first_leg[tasks.case] // 4
+        return np.where(leg % 2, -length, length), np.where(kind % 2, -leg, leg), kind
 
     def _width(self, shape: Shape, lanes: int | None) -> int:
         """Cases of an unusual size are rare, and go in narrow batches."""
