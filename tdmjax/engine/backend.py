@@ -108,13 +108,12 @@ def launch(function: Callable[..., Any], device: Any, *arguments: Any, donate: b
 
     With `donate`, they take over the memory of the first argument, which is then unusable.
     """
-    classes: list[type] = []  # JAX's own comparison of trees leaves out a dataclass's class
-    leaves, tree = jax.tree.flatten(arguments, lambda part: bool(classes.append(type(part))))  # type: ignore[func-returns-value]
+    leaves, tree, classes = _flattened(arguments)
     types: Any = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
     stride = SIZINGS[device.platform].stride
     with standard_settings(), jax.enable_x64(True), jax.default_device(device):
         with _timed("compiling"):
-            kernel = _kernel(function, device, stride, donate, tree, types, _dataclasses(classes))
+            kernel = _kernel(function, device, stride, donate, tree, types, classes)
             program = kernel.program(arguments)
         with _timed("kernels"):
             return jax.block_until_ready(program(*arguments))
@@ -163,8 +162,17 @@ class _Kernel:
 _kernel = lru_cache(1024)(_Kernel)
 
 
-def _dataclasses(classes: list[type]) -> tuple[type, ...]:
-    return tuple(kind for kind in classes if hasattr(kind, "__dataclass_fields__"))
+def _flattened(arguments: tuple) -> tuple[list[Any], Any, tuple[type, ...]]:
+    """Leaves, tree and dataclasses. JAX takes two of those with like fields for the same tree."""
+    classes = []
+
+    def visit(part: Any) -> bool:
+        if hasattr(part, "__dataclass_fields__"):
+            classes.append(type(part))
+        return False
+
+    leaves, tree = jax.tree.flatten(arguments, is_leaf=visit)
+    return leaves, tree, tuple(classes)
 
 
 def _is_small(arguments: tuple) -> bool:

@@ -36,7 +36,7 @@ class FlatShard(NamedTuple):
     terms : by run.
     value, cens, scheme, occasion, last_dose : by level.
     cut_short_at : for each level, the event that shows its dose not to have been `regular`.
-    half_life : of a level's weight, in hours, or None.
+    half_life : of a level's weight, in hours. It may be infinite.
     """
 
     steps: dict[str, Any]
@@ -113,8 +113,7 @@ def flatten(histories: Histories, covariates: Sequence[str], growth: int) -> Fla
     )
     longest = max(len(column) for column in jax.tree.leaves(shard)) + 1
     shard = jax.tree.map(partial(padded, size=int(graded(np.array(longest), 2**20, growth))), shard)
-    half_life = cases.options.half_life
-    return shard._replace(half_life=None if half_life is None else np.float64(half_life))
+    return shard._replace(half_life=np.float64(cases.options.half_life or np.inf))
 
 
 def padded(values: np.ndarray, size: int) -> np.ndarray:
@@ -224,10 +223,8 @@ def _levels(shard: FlatShard, rows: Rows) -> Levels:
     scheme, occasion = at(shard.scheme), at(shard.occasion)
     suits = (rows.scheme == SCHEMES.index("all")) | (scheme == rows.scheme)
     used = samples.present & (scheme != _UNFITTABLE) & suits
-    weight = jnp.ones(used.shape)
-    if shard.half_life is not None:
-        age = jnp.maximum((samples.time * used).max(axis=0) - samples.time, 0)
-        weight = 0.5 ** (age / shard.half_life)
+    age = jnp.maximum((samples.time * used).max(axis=0) - samples.time, 0)
+    weight = jnp.exp2(-age / shard.half_life)
     *fields, regular = at(shard.last_dose)
     dose = LastDose._make([*fields, regular & (at(shard.cut_short_at) > rows.first_target)])
     value = jnp.where(used, at(shard.value), 1.0)

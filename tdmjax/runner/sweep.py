@@ -1,6 +1,6 @@
 """What `sweep` computes for one shard. Errors are summed on the device, batch by batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,14 +14,14 @@ from tdmjax.engine.backend import call, launch
 from tdmjax.engine.cases import forecast_cases
 from tdmjax.engine.collecting import Collector
 from tdmjax.engine.histories import build_histories
-from tdmjax.engine.packing import Batch
+from tdmjax.engine.packing import Batch, Packer
 from tdmjax.engine.run import packer_for, run_method
 from tdmjax.engine.work import Work
 from tdmjax.evaluation.errors import Targets, has_error, relative_error, scored_by_any
 from tdmjax.evaluation.evaluate import tally_variants
 from tdmjax.evaluation.summed_sweep import tally_summed
 from tdmjax.evaluation.tally import HASHED_UNITS, Tally
-from tdmjax.methods.base import Forecast, checked
+from tdmjax.methods.base import Forecast, Method, checked
 from tdmjax.pk.small_algebra import total
 from tdmjax.registry import CONVENTIONAL, FLATTENED
 from tdmjax.runner import jobs
@@ -43,25 +43,32 @@ class SweepJob(jobs.StudyJob):
         # As in a study, only patients with a level of some scheme are resampled.
         listed = np.any([cases.has(scheme) for scheme in self.schemes], axis=0)[cases.targets[0]]
         scored, tally = np.zeros(len(listed), bool), Tally()
-        targets = Targets(table[listed], self.plan.options) if listed.any() else None
-        for entry in self.entries if targets else ():
-            assert targets is not None
-            packer = packer_for(
-                histories := build_histories(cases, entry.model), entry.methods, device
-            )
-            grids = [x for x in entry.methods if any(y.method == FLATTENED for y in x.labels)]
-            summing = [_Summing(Work(packer, x, self.schemes), targets, listed) for x in grids]
-            results = [x.references[scheme] for x in summing for scheme in self.schemes]
-            for method in (x for x in entry.methods if not any(x is grid for grid in grids)):
-                results += run_method(packer, method, self.schemes)
-            tally_variants(targets, (result.of_targets(listed) for result in results))
-            counts.update(jobs.count_misfits(histories))
-            counts.update(jobs.count_unfitted(cases, results))
-            results += [result for each in summing for result in each.tally()]
-            scored |= scored_by_any(table, results, self.plan.options)
+        if listed.any():
+            targets = Targets(table[listed], self.plan.options)
+            for entry in self.entries:
+                histories = build_histories(cases, entry.model)
+                packer = packer_for(histories, entry.methods, device)
+                results = self._tallied(packer, entry.methods, targets, listed)
+                counts.update(jobs.count_misfits(histories))
+                counts.update(jobs.count_unfitted(cases, results))
+                scored |= scored_by_any(table, results, self.plan.options)
             tally = targets.tally
         counts.update(jobs.count_scored(cases, scored))
         return jobs.ShardResult(scored_sample(cases, scored, self.described_key), tally, counts)
+
+    def _tallied(
+        self, packer: Packer, methods: Sequence[Method], targets: Targets, listed: np.ndarray
+    ) -> list[VariantResult]:
+        """Add one model's variants to the tally, and give those that came back from the device."""
+        results, summed = list[VariantResult](), []
+        for method in methods:
+            if any(label.method == FLATTENED for label in method.labels):
+                summed.append(_Summing(Work(packer, method, self.schemes), targets, listed))
+                results += summed[-1].references.values()
+            else:
+                results += run_method(packer, method, self.schemes)
+        tally_variants(targets, (result.of_targets(listed) for result in results))
+        return results + [result for each in summed for result in each.tally()]
 
 
 class _Differing(NamedTuple):

@@ -107,6 +107,7 @@ def test_later_levels_and_covariates_change_no_earlier_forecast(cohort, covariat
 
 
 def test_other_numbers_and_longer_histories_compile_nothing(cohort, whole):
+    forecasts(cohort[cohort["ID"] == whole.index[0][0]])  # the bootstrap of one patient
     compiled = compilations()
     longer = [dose(0, 150, DUR=1, ADDL=199, II=6), level(1100), level(1103), level(1190)]
     forecasts(cohort, "le2013", flat_coefs="0.01:0.9:6", objective="least-squares", half_life=9)

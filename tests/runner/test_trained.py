@@ -91,7 +91,7 @@ def test_format_1_knows_any_other_model_by_its_name(cohort, trained, tmp_path):
 
 
 def test_a_file_that_is_absent_or_changed_is_trained_again(cohort, trained, tmp_path):
-    with pytest.raises(tdmjax.InputError, match=r"cannot be read.*Check the path"):
+    with pytest.raises(tdmjax.InputError, match=r"cannot be read.*Check its name"):
         applied(cohort, "le2014", file := tmp_path / "trained.json")
     file.write_text(trained.read_text().replace('"trend"', '"drift"'))
     with pytest.raises(tdmjax.InputError, match=r"has changed\. Train it again"):
