@@ -127,8 +127,9 @@ def plot(cohort: CohortPath, **settings: Any) -> None:
     """Draw one patient: doses, levels, each method's forecast, and clearance."""
     if not settings["out"]:
         raise InputError("out: required. Name the picture, as in --out patient.svg.")
-    _choose_platform(read_study_file(cohort)[1] | _merged(settings, None))
-    tdmjax.plot_patient(cohort, **_merged(settings, None))
+    given = _merged(settings, None)
+    _choose_platform(read_study_file(cohort)[1] | given)
+    tdmjax.plot_patient(cohort, **given)
     print(f"Wrote {settings['out']}.")
 
 

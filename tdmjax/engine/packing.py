@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tdmjax.engine.backend import SIZINGS, launch, place
-from tdmjax.engine.cases import Cases
 from tdmjax.engine.gathering import Rows, SampleRows, blank_steps, flatten, gather, steps_at
 from tdmjax.engine.histories import Histories
 from tdmjax.engine.horizon import occasions_alive, oldest_occasions, oldest_steps
@@ -18,7 +17,7 @@ from tdmjax.methods.base import Needs
 from tdmjax.pk.case import Case, Steps
 from tdmjax.pk.numeric_model import NumericModel, numeric_model
 from tdmjax.registry import METHODS
-from tdmjax.runs import Index, graded, run_starts
+from tdmjax.runs import Index, graded, latest, run_starts
 from tdmjax.vocabulary import SCHEMES
 
 FOLDS = 5
@@ -141,7 +140,7 @@ class Packer:
         cases, spans = self.cases, self._spans(needs, resumed)
         sizes = self._sizes(spans, needs)[:, tasks.case]
         length = self._steps_before(cases.end, spans, slice(None))[tasks.case]
-        turn = (np.arange(len(cases)) - _first_case(cases))[tasks.case] * resumed
+        turn = (np.arange(len(cases)) - latest(run_starts(cases.course)))[tasks.case] * resumed
         keys = [*sizes[:-1], turn, sizes[-1]]
         order = np.lexsort((*self._likeness(tasks, spans, length), *keys))
         bounds = np.flatnonzero(np.logical_or.reduce([run_starts(key[order]) for key in keys]))
@@ -212,9 +211,8 @@ class Packer:
         count = (cases.cut - spans.level)[tasks.case]
         # A fit of all levels takes more iterations than one of fewer.
         kind = 2 * count + (tasks.scheme != SCHEMES.index("all"))
+        kind, leg = np.unique(kind, return_inverse=True)[1], first_leg[tasks.case] // 4
         # Sort alternate groups in opposite order, so a batch that spans two has similar lengths.
-        kind = np.unique(kind, return_inverse=True)[1]
-        leg = first_leg[tasks.case] // 4
         return np.where(leg % 2, -length, length), np.where(kind % 2, -leg, leg), kind
 
     def _width(self, shape: Shape, lanes: int | None) -> int:
@@ -294,8 +292,3 @@ def _sample_grade(count: Index) -> Index:
     return np.select(
         [count <= 2, count <= _USUAL_SAMPLES], [2, _USUAL_SAMPLES], graded(count, 64, 4)
     )
-
-
-def _first_case(cases: Cases) -> Index:
-    """For each case, the first of its course."""
-    return np.searchsorted(cases.course, cases.course)
