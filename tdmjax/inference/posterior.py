@@ -17,14 +17,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.special import ndtri
 from jaxtyping import Array, Bool, Float, Int
 
 from tdmjax.inference.objective import level_deviances, without_impossible_levels
 from tdmjax.model.population import Support
-from tdmjax.pk.case import Case
+from tdmjax.pk.case import Amounts, Case
 from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.simulate import predict_levels, typical_eta
-from tdmjax.pk.small_algebra import dot, factorize, fusion_barrier, identity, total, weighted_outer
+from tdmjax.pk.simulate import predict_levels, simulate, typical_eta
+from tdmjax.pk.small_algebra import (
+    dot,
+    factorize,
+    fusion_barrier,
+    identity,
+    matrix_product,
+    total,
+    weighted_outer,
+)
 
 BLOCK = 32
 """Nodes simulated at once, which keeps a batch of cases within a CPU's cache."""
@@ -42,6 +51,8 @@ _MOST_ROUNDS = 60
 # Moments are trusted when the effective sample size is this share of the nodes.
 _TRUSTED_SHARE = 1 / 6
 _PILOT_MARGIN = 0.5
+# So many occasions before that of the first fitted level still have free axes.
+_EARLIER_OCCASIONS = 2
 
 
 class Frame(NamedTuple):
@@ -49,12 +60,15 @@ class Frame(NamedTuple):
 
     Attributes
     ----------
-    free : the axes that are integrated. On the others z is 0.
+    free : the axes that the frame is fitted along.
+    remote : those on which the posterior is nearly the prior, from which their nodes then come.
+        Each free axis makes the weights less even, and these do not. On all others z is 0.
     """
 
     centre: Float[Array, "eta ..."]
     root: Float[Array, "eta eta ..."]
     free: Bool[Array, "eta ..."]
+    remote: Bool[Array, "eta ..."] | None = None
 
 
 def lattice_block(
@@ -69,9 +83,11 @@ def lattice_block(
     free = frame.free[:, None]
     scale = _UNIT_SD + margin / jnp.maximum(total(frame.free.astype(float)), 3)
     x = jnp.where(free, scale * jnp.log(cube / (1 - cube)), 0.0)
-    z = frame.centre[:, None] + dot(frame.root.swapaxes(0, 1)[:, :, None], x[:, None])
-    log_volume = -total(jnp.where(free, jnp.log(4 * cube * (1 - cube)), 0.0))
-    return z, log_volume - dot(z, z) / 2
+    z = frame.centre[:, None] + matrix_product(frame.root, x)
+    log_prior = -total(jnp.where(free, jnp.log(4 * cube * (1 - cube)), 0.0)) - dot(z, z) / 2
+    if frame.remote is not None:
+        z = jnp.where(frame.remote[:, None], fusion_barrier(ndtri(cube)), z)
+    return z, log_prior
 
 
 def _unit_points(index: Int[Array, "node ..."], dimensions: int) -> Float[Array, "eta node ..."]:
@@ -115,17 +131,24 @@ def posterior_nodes(
     two from 32 to 32,768: by default 256 for one or two etas, and more for more. The axis of nodes
     comes before any axis of cases, and `simulate.concentrations` takes `eta` as it is.
     """
+    return nodes_and_amounts(model, case, support, count)[0]
+
+
+def nodes_and_amounts(
+    model: NumericModel, case: Case, support: Support | None, count: int | None
+) -> tuple[Nodes, Amounts]:
+    """`posterior_nodes`, and the amounts that each node leaves at the last level."""
     model, case = with_full_likelihood(model, case)
     if support is None:
         frame = locate(model, case, prior_location(model, case)).frame
-        z, prior, data = _weighed_lattice(
+        z, prior, data, amounts = _weighed_lattice(
             model, case, frame, count or 4 * pilot_size(model), MARGIN
         )
-        return Nodes(model.eta(z), jax.nn.softmax(prior + data, axis=0))
+        return Nodes(model.eta(z), jax.nn.softmax(prior + data, axis=0)), amounts
     eta, prior = (jnp.reshape(values, values.shape + (1,) * case.fold.ndim) for values in support)
-    log_weight = jnp.log(prior) + log_likelihood(model, case, predict_levels(model, case, eta))
-    weight = jax.nn.softmax(log_weight, axis=0)
-    return Nodes(jnp.broadcast_to(eta, (len(eta), *weight.shape)), weight)
+    amounts, levels = simulate(model, case.steps, case.levels.samples, eta)
+    weight = jax.nn.softmax(jnp.log(prior) + log_likelihood(model, case, levels), axis=0)
+    return Nodes(jnp.broadcast_to(eta, (len(eta), *weight.shape)), weight), amounts
 
 
 def with_full_likelihood(model: NumericModel, case: Case) -> tuple[NumericModel, Case]:
@@ -150,7 +173,7 @@ def pilot_size(model: NumericModel) -> int:
 
 def prior_location(model: NumericModel, case: Case) -> Location:
     zero = typical_eta(model, case)
-    frame = Frame(zero, identity(zero) + zero, _free_axes(model, case))
+    frame = Frame(zero, identity(zero) + zero, *_axes(model, case))
     rounds = jnp.where(case.levels.used.any(axis=0), _MOST_ROUNDS, 0).astype(jnp.int32)
     return Location(frame, zero[0], zero[0], rounds)
 
@@ -162,36 +185,44 @@ def locate(model: NumericModel, case: Case, start: Location) -> Location:
     """
 
     def one_round(old: Location) -> Location:
-        z, prior, data = _weighed_lattice(model, case, old.frame, pilot_size(model), _PILOT_MARGIN)
+        z, prior, data, _ = _weighed_lattice(
+            model, case, old.frame, pilot_size(model), _PILOT_MARGIN
+        )
         weight, power, sound = _tempered(prior, data, old.power, old.rounds_left > 0)
-        new = _matched(old.frame.free, z, weight), power, (prior + data).max(axis=0)
+        new = _matched(old.frame, z, weight), power, (prior + data).max(axis=0)
         kept = jax.tree.map(lambda a, b: jnp.where(sound, a, b), new, old[:3])
         return Location._make([*kept, (sound & (power < 1)) * (old.rounds_left - 1)])
 
     return lax.while_loop(lambda location: location.rounds_left.any(), one_round, start)
 
 
-def _free_axes(model: NumericModel, case: Case) -> Bool[Array, "eta ..."]:
-    """Etas that have a variance, leaving out those of occasions after the one forecast."""
-    free = jnp.diag(model.cholesky).reshape((-1,) + (1,) * case.fold.ndim) > 0
-    if case.targets.iov_occasion is None or not model.occasion_etas:
-        return jnp.broadcast_to(free, (len(free), *case.fold.shape))
-    iov_occasion = (np.arange(len(free)) - model.n_etas) // len(model.occasion_etas)
-    return free & (iov_occasion.reshape(free.shape) <= case.targets.iov_occasion[-1])
+def _axes(model: NumericModel, case: Case) -> tuple[Array, Array | None]:
+    """`Frame.free` and `remote`. An occasion after the one forecast is neither."""
+    varies = jnp.diag(model.cholesky).reshape((-1,) + (1,) * case.fold.ndim) > 0
+    if case.targets.iov_occasion is None or case.levels.samples.iov_occasion is None:
+        return jnp.broadcast_to(varies, (len(varies), *case.fold.shape)), None
+    occasion = (np.arange(len(varies)) - model.n_etas) // len(model.occasion_etas)
+    occasion, last = occasion.reshape(varies.shape), case.targets.iov_occasion[-1]
+    first = jnp.where(case.levels.used, case.levels.samples.iov_occasion, last).min(axis=0)
+    is_remote = (occasion >= 0) & (occasion < first - _EARLIER_OCCASIONS)
+    return varies & (occasion <= last) & ~is_remote, varies & is_remote
 
 
 def _weighed_lattice(
     model: NumericModel, case: Case, frame: Frame, count: int, margin: float
-) -> tuple[Float[Array, "eta node ..."], Float[Array, "node ..."], Float[Array, "node ..."]]:
-    """Nodes z, and the logarithms of their prior weight and of their likelihood."""
+) -> tuple[
+    Float[Array, "eta node ..."], Float[Array, "node ..."], Float[Array, "node ..."], Amounts
+]:
+    """Nodes z, the logarithms of their prior weight and of their likelihood, and their amounts."""
 
-    def weigh(block: Int[Array, "..."]) -> tuple[Array, Array, Array]:
+    def weigh(block: Int[Array, "..."]) -> tuple[Array, Array, Array, Amounts]:
         z, prior = lattice_block(frame, block, margin)
-        levels = predict_levels(model, case, model.eta(z))
-        return z.swapaxes(0, 1), prior, log_likelihood(model, case, levels)
+        amounts, levels = simulate(model, case.steps, case.levels.samples, model.eta(z))
+        return z.swapaxes(0, 1), prior, log_likelihood(model, case, levels), amounts
 
-    z, prior, data = (lax.collapse(v, 0, 2) for v in lax.map(weigh, jnp.arange(count // BLOCK)))
-    return z.swapaxes(0, 1), prior, data
+    blocks = lax.map(weigh, jnp.arange(count // BLOCK))
+    z, prior, data, amounts = jax.tree.map(lambda values: lax.collapse(values, 0, 2), blocks)
+    return z.swapaxes(0, 1), prior, data, amounts
 
 
 def _tempered(prior: Array, data: Array, reached: Array, wanted: Array) -> tuple[Array, ...]:
@@ -214,10 +245,11 @@ def _tempered(prior: Array, data: Array, reached: Array, wanted: Array) -> tuple
 
 
 def _matched(
-    free: Array, z: Float[Array, "eta node ..."], weight: Float[Array, "node ..."]
+    old: Frame, z: Float[Array, "eta node ..."], weight: Float[Array, "node ..."]
 ) -> Frame:
     """The frame with the nodes' mean, and the Cholesky factor of their covariance."""
+    z = jnp.where(old.free[:, None], z, 0.0)
     centre = (weight * z).sum(axis=1)
     covariance = weighted_outer(weight, (z - centre[:, None]).swapaxes(0, 1))
-    lower, pivots = factorize(covariance + identity(centre) * jnp.where(free, 1e-12, 1.0))
-    return Frame(centre, lower * jnp.sqrt(pivots), free)
+    lower, pivots = factorize(covariance + identity(centre) * jnp.where(old.free, 1e-12, 1.0))
+    return old._replace(centre=centre, root=lower * jnp.sqrt(pivots))

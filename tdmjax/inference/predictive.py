@@ -22,7 +22,7 @@ from tdmjax.model.population import Support
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel
 from tdmjax.pk.simulate import concentrations, predict_targets
-from tdmjax.pk.small_algebra import dot, fusion_barrier, total
+from tdmjax.pk.small_algebra import dot, fusion_barrier, matrix_product, total
 
 _BINS = 32
 TOLERANCE = 0.005
@@ -161,6 +161,7 @@ def _double(model: NumericModel, case: Case, old: _Refinement) -> _Refinement:
 
     def add_block(block: Array, sums: _Sums) -> _Sums:
         z, weight, level = _simulate(model, case, location, block)
+        z = jnp.where(location.frame.free[:, None], z, 0.0)
         sound = jnp.isfinite(level)
         weight = jnp.where(old.running & sound, weight[:, None], 0.0)
         return _add(sums, block, z, *fusion_barrier((weight, jnp.where(sound, level, 1.0))))
@@ -210,10 +211,10 @@ def _simulate(
 
 
 def _add(sums: _Sums, block: Array, z: Array, weight: Array, level: Array) -> _Sums:
-    moments = [total(weight), dot(weight, level), *(dot(weight, axis[:, None]) for axis in z)]
+    moments = [total(weight)[None], dot(weight, level)[None], matrix_product(z, weight)]
     doubling = block & (block - 1) == 0
     return _Sums(
-        sums.whole + jnp.stack(moments),
+        sums.whole + jnp.concatenate(moments),
         jnp.where(doubling, sums.whole, sums.half),
         jnp.where(doubling, sums.half, sums.quarter),
         sums.histogram.add(weight, level, first=block == 0),

@@ -123,6 +123,13 @@ def concentrations(
     model: NumericModel, steps: Steps, samples: Samples, eta: Float[Array, "eta ..."]
 ) -> Float[Array, "sample ..."]:
     """The concentration (mg/L) at each sample."""
+    return simulate(model, steps, samples, eta)[1]
+
+
+def simulate(
+    model: NumericModel, steps: Steps, samples: Samples, eta: Float[Array, "eta ..."]
+) -> tuple[Amounts, Float[Array, "sample ..."]]:
+    """The amounts at the last sample, and the concentration at each."""
     multipliers = jnp.exp(eta)
 
     def on_sample(amounts: Amounts, sample: Samples) -> tuple[Amounts, Array]:
@@ -131,7 +138,7 @@ def concentrations(
 
     amounts = model.kinetics.init(jnp.broadcast_shapes(eta.shape[1:], steps.span.shape[1:]))
     on_step = partial(advance_individual, model, multipliers)
-    return walk(amounts, steps, samples.stop, samples, on_step, on_sample)[1]
+    return walk(amounts, steps, samples.stop, samples, on_step, on_sample)
 
 
 def predict_levels(model: NumericModel, case: Case, eta: Array) -> Float[Array, "level ..."]:

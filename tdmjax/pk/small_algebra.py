@@ -50,6 +50,14 @@ def dot(left: Float[Array, "n ..."], right: Float[Array, "n ..."]) -> Float[Arra
     return total(left * right)
 
 
+def matrix_product(
+    left: Float[Array, "n k ..."], right: Float[Array, "k m ..."]
+) -> Float[Array, "n m ..."]:
+    if len(right) > MOST_ETAS:
+        return jnp.einsum("ik...,kj...->ij...", left, right)
+    return dot(left.swapaxes(0, 1)[:, :, None], right[:, None])
+
+
 def identity(like: Float[Array, "n ..."]) -> Float[Array, "n n ..."]:
     """The identity matrix, shaped to broadcast against matrices over the vectors `like`."""
     return jnp.eye(len(like)).reshape((len(like),) * 2 + (1,) * (like.ndim - 1))

@@ -10,7 +10,6 @@ what doses of 1 mg give, and one simulation serves every dose of a schedule.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -22,13 +21,13 @@ from scipy.special import ndtri
 
 from tdmjax.inference.kalman.filter import first_checkpoint, run_filter, unpack_state
 from tdmjax.inference.kalman.transition import SHOCKS, drift_path, known_deviation, moments
-from tdmjax.inference.posterior import posterior_nodes, with_full_likelihood
+from tdmjax.inference.posterior import nodes_and_amounts, with_full_likelihood
 from tdmjax.methods.base import Needs
 from tdmjax.methods.kalman import Kalman
 from tdmjax.model.population import Support
 from tdmjax.pk.case import Amounts, Case, Parameters, Samples, Steps
 from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.simulate import advance_individual, individual_parameters, walk_between
+from tdmjax.pk.simulate import individual_parameters, walk_between
 from tdmjax.regimen.dosing import Schedule, after_dose, area, peak_time, steady_auc24, steady_state
 from tdmjax.vocabulary import ROUNDING_HOURS
 
@@ -62,12 +61,8 @@ class PosteriorStates:
         return self.support is not None
 
     def __call__(self, model: NumericModel, case: Case) -> States:
-        eta, weight = posterior_nodes(model, case, self.support, self.count)
-        multipliers, now = jnp.exp(eta), case.levels.samples.stop[-1]
-        empty = model.kinetics.init(weight.shape)
-        on_step = partial(advance_individual, model, multipliers)
-        amounts = walk_between(empty, case.steps, jnp.zeros_like(now), now, on_step)
-        values = jnp.concatenate([multipliers, jnp.stack(jax.tree.leaves(amounts))])
+        (eta, weight), amounts = nodes_and_amounts(model, case, self.support, self.count)
+        values = jnp.concatenate([jnp.exp(eta), jnp.stack(jax.tree.leaves(amounts))])
         return States(values, weight, with_full_likelihood(model, case)[1].levels.used.sum(axis=0))
 
     def unpack(

@@ -52,13 +52,24 @@ def summarise(
 
 def _statistics(values: np.ndarray, weight: np.ndarray, tail: float) -> np.ndarray:
     """Means and quantiles. A quantile is the least value with that much weight at or below it."""
-    order = values.argsort(axis=-1)
+    order = _rising_order(values)
     rows = weight.shape[-1] * np.arange(len(weight))[:, None]
     below = weight.take(order + rows).cumsum(axis=-1)
     ranks = np.stack([(below >= p - 1e-12).argmax(axis=-1) for p in (0.5, tail, 1 - tail)], axis=-1)
     quantiles = np.take_along_axis(values, np.take_along_axis(order, ranks, -1), -1)
     means = np.einsum("qcn,cn->qc", values, weight)
     return np.dstack([means, quantiles]).swapaxes(1, 2).reshape(-1, len(weight))
+
+
+def _rising_order(values: np.ndarray) -> Index:
+    """`argsort` of values that are not negative, but for ties in the first 11 digits.
+
+    Each value carries its place in its last bits, since a plain sort is several times as fast.
+    """
+    places = (1 << (values.shape[-1] - 1).bit_length()) - 1
+    keys = values.view(np.int64) & ~places | np.arange(values.shape[-1])
+    keys.sort(axis=-1)
+    return keys & places
 
 
 def _within(values: np.ndarray, targets: Windows) -> np.ndarray:
