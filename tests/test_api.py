@@ -101,6 +101,16 @@ def test_the_problems_that_check_does_not_print_are_in_its_result(capsys):
     assert checked.problems.query("severity == 'error'")["row"].nunique() == 150
 
 
+def test_check_says_when_its_result_lists_only_the_first_problems(capsys):
+    checked = tdmjax.check(table({str(i): [dose(0, -1), level(5)] for i in range(10_500)}))
+    summaries.check(checked)
+    printed = capsys.readouterr().out
+    assert "and at least 9,997 more rows" in printed
+    assert "lists the first 10,000 of each kind" in printed
+    errors = checked.problems.query("severity == 'error'")
+    assert errors["patient"].tolist() == [str(i) for i in range(10_000)]
+
+
 def test_long_work_is_logged_where_there_is_no_terminal_and_short_work_is_not(monkeypatch, capsys):
     with progress.showing(None) as show:
         show("Reading", 0, None)

@@ -243,6 +243,8 @@ def train(trained: Any) -> None:
 
 def _problem_lines(problems: Any) -> Iterator[str]:
     """Of the rows that share a fault, whatever their cells hold, only the first are listed."""
+    from tdmjax.commands.check import LISTED_PER_KIND
+
     rows = problems.astype(object).fillna("")
     fault = rows["message"].str.replace(r'"[^"]*"|-?\d[\d.,e+-]*', "", regex=True)
     kinds = rows.groupby([rows["severity"], rows["file"], fault], sort=False)
@@ -251,9 +253,12 @@ def _problem_lines(problems: Any) -> Iterator[str]:
             place = [row.file, row.row and f"row {row.row}", row.patient and f"ID {row.patient}"]
             yield f"{row.severity}: {', '.join(filter(None, place))}, {row.message}. {row.remedy}"
         if len(alike) > _LISTED_PLACES:
-            yield f"  and {len(alike) - _LISTED_PLACES:,} more rows like these."
+            least = "at least " if len(alike) >= LISTED_PER_KIND else ""
+            yield f"  and {least}{len(alike) - _LISTED_PLACES:,} more rows like these."
     if kinds.ngroups > _LISTED_PROBLEMS or (kinds.size() > _LISTED_PLACES).any():
-        yield "`tdmjax.check(...).problems` in Python lists them all."
+        capped = kinds.size().max() >= LISTED_PER_KIND
+        listed = f"the first {LISTED_PER_KIND:,} of each kind" if capped else "them all"
+        yield f"`tdmjax.check(...).problems` in Python lists {listed}."
 
 
 def check(result: Any) -> None:
