@@ -97,8 +97,8 @@ def survey(
             kept.append(Packed(shard))
             kept = kept if sum(each.nbytes for each in kept) < _KEPT_BYTES else None
     if problems:
-        advice = "`tdmjax check` lists them all." if count > len(problems) else ""
-        raise InputError.listing(name, problems, count, advice)
+        advice = "`tdmjax.check(cohort, model).problems` in Python lists them all."
+        raise InputError.listing(name, problems, count, advice if count > len(problems) else "")
     if undosed:
         raise InputError.listing(name, [". ".join(NO_DOSE)])
     return Survey(source, options, shard_rows, account, _joined_by_key(sample), n_shards, kept)

@@ -222,7 +222,7 @@ def test_a_cohort_with_no_dose_stops(check, tmp_path):
 
 
 def test_all_records_that_a_model_cannot_take_are_counted_and_check_lists_them(tmp_path):
-    with pytest.raises(InputError, match=r"(?s)has 80 problems.*and 30 more.*check` lists them"):
+    with pytest.raises(InputError, match=r"(?s)has 80 problems.*and 30 more.*problems` in Python"):
         surveyed(tmp_path, table("GA,PNA,WT,CMT", *["30,5,2,3"] * 80))
     problems = tdmjax.check(tmp_path / "c.csv", "fuchs2014").problems
     assert problems.query("severity == 'error'")["row"].tolist() == list(range(2, 82))
