@@ -3,6 +3,7 @@
 This is NumPy, whose sort is faster than any search that XLA can make over so many rows.
 """
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ COLUMNS = (
 )
 # Scores that agree to this many decimals are tied. Equal daily doses differ only by rounding.
 _DECIMALS = 9
+_BLOCK = 64
 
 Windows = Mapping[str, tuple[float, float]]
 
@@ -53,23 +55,42 @@ def summarise(
 def _statistics(values: np.ndarray, weight: np.ndarray, tail: float) -> np.ndarray:
     """Means and quantiles. A quantile is the least value with that much weight at or below it."""
     order = _rising_order(values)
-    rows = weight.shape[-1] * np.arange(len(weight))[:, None]
-    below = weight.take(order + rows).cumsum(axis=-1)
-    ranks = np.stack([(below >= p - 1e-12).argmax(axis=-1) for p in (0.5, tail, 1 - tail)], axis=-1)
-    quantiles = np.take_along_axis(values, np.take_along_axis(order, ranks, -1), -1)
+    ranks = _first_reaching(weight.take(order), np.array([0.5, tail, 1 - tail]) - 1e-12)
+    quantiles = np.take_along_axis(values.reshape(len(values), -1), _at(order, ranks), -1)
     means = np.einsum("qcn,cn->qc", values, weight)
-    return np.dstack([means, quantiles]).swapaxes(1, 2).reshape(-1, len(weight))
+    by_case = np.dstack([means, quantiles.reshape(ranks.shape)])
+    return by_case.swapaxes(1, 2).reshape(-1, len(weight))
 
 
-def _rising_order(values: np.ndarray) -> Index:
-    """`argsort` of values that are not negative, but for ties in the first 11 digits.
+def _at(order: Index, ranks: Index) -> Index:
+    return np.take_along_axis(order, ranks, -1).reshape(len(order), -1)
+
+
+def _first_reaching(weights: np.ndarray, shares: np.ndarray) -> Index:
+    """Where the running total of each row reaches each share: first its block, then its place."""
+    size = math.gcd(weights.shape[-1], _BLOCK)
+    blocks = weights.reshape(*weights.shape[:-1], -1, size)
+    sums = blocks @ np.ones(size)
+    before = sums.cumsum(axis=-1) - sums
+    block = (before[..., None, 1:] < shares[:, None]).sum(axis=-1)
+    within = np.take_along_axis(blocks, block[..., None], -2).cumsum(axis=-1)
+    wanted = shares - np.take_along_axis(before, block, -1)
+    return block * size + (within[..., :-1] < wanted[..., None]).sum(axis=-1)
+
+
+def _rising_order(values: Float[np.ndarray, "quantity case node"]) -> Index:
+    """`argsort` of values that are not negative, as places in a flattened [case, node].
 
     Each value carries its place in its last bits, since a plain sort is several times as fast.
+    Values that agree to nine digits may come in either order.
     """
-    places = (1 << (values.shape[-1] - 1).bit_length()) - 1
-    keys = values.view(np.int64) & ~places | np.arange(values.shape[-1])
+    places = np.arange(values[0].size).reshape(values.shape[1:])
+    mask = (1 << values[0].size.bit_length()) - 1
+    keys = values.view(np.int64) & ~mask
+    keys |= places
     keys.sort(axis=-1)
-    return keys & places
+    keys &= mask
+    return keys
 
 
 def _within(values: np.ndarray, targets: Windows) -> np.ndarray:
