@@ -44,6 +44,10 @@ MILLIGRAMS_PER_LITRE = {
     "ug/L": 1e-3,
     "mg/dL": 10.0,
     "g/L": 1e3,
+    "mg/mL": 1e3,
+    "ug/dL": 1e-2,
+    "ng/L": 1e-6,
+    "pg/mL": 1e-6,
 }
 
 _PREFIXES = {"k": 1e3, "": 1.0, "d": 0.1, "c": 0.01, "m": 1e-3, "u": 1e-6, "n": 1e-9, "p": 1e-12}
@@ -77,6 +81,30 @@ _SPELLINGS = {
     "pound": "lb",
     "mcmol": "umol",
 }
+
+
+@dataclass(frozen=True)
+class DrugUnits:
+    """The units in which a model is written, and a person reads its drug's numbers.
+
+    Those of a control stream that declares none are empty, and nothing is converted for them.
+    """
+
+    dose: str = "mg"
+    level: str = "mg/L"
+    time: str = "h"
+
+    @property
+    def milligrams(self) -> float:
+        return unit_factor(MILLIGRAMS, self.dose) or 1.0
+
+    @property
+    def milligrams_per_litre(self) -> float:
+        return unit_factor(MILLIGRAMS_PER_LITRE, self.level) or 1.0
+
+    @property
+    def hours(self) -> float:
+        return unit_factor(HOURS, self.time) or 1.0
 
 
 def unit_factor(factors: dict[str, float], unit: str) -> float | None:

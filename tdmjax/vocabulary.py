@@ -13,6 +13,10 @@ EXTRAVASCULAR, INTRAVENOUS = -1, -2
 
 LEVEL, DOSE, OTHER, RESET, RESET_AND_DOSE = range(5)
 """The codes of EVID."""
+MODELLED_RATE, MODELLED_DURATION = -1, -2
+"""The codes of RATE that leave a dose's rate or duration to the model."""
+AS_WRITTEN = "_AS_WRITTEN"
+"""Ends the name of a column's copy that is neither converted, judged by its size, nor aged."""
 ROUNDING_HOURS = 1e-9
 """Times this close are the same. Decimal times carry rounding error: 16.1 - 4.1 is over 12."""
 

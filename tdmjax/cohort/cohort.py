@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -36,7 +35,7 @@ class Cohort:
         evid     int8    0 level, 1 dose, 2 other (also an ignored level), 3 reset,
                          4 reset and dose
         amt      float64 mg; 0 where there is no dose
-        rate     float64 mg/h where the rate was given, otherwise 0
+        rate     float64 mg/h where the rate was given, -1 or -2 where it is modelled, or 0
         dur      float64 hours where only the duration was given, otherwise 0
         addl     int32   further doses
         ii       float64 hours between them
@@ -158,8 +157,6 @@ def event_table(cohort: Cohort) -> pd.DataFrame:
     return pd.concat([events.drop(columns=silent), covariates], axis="columns")
 
 
-def as_source(given: Any, mapping: Any) -> Any:
-    """A checked cohort is read again as a table, since other models make other demands of it."""
-    if isinstance(given, Cohort) and mapping is not None:
-        raise InputError("mapping: a checked cohort has had its mapping applied. Leave it out.")
-    return event_table(given) if isinstance(given, Cohort) else given
+def labelled_event_table(cohort: Cohort) -> pd.DataFrame:
+    """`event_table`, with the unit of its levels stated, whatever a model would take it for."""
+    return event_table(cohort).rename(columns={"DV": "DV [mg/L]"})

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,7 +11,13 @@ import numpy as np
 import pandas as pd
 
 from tdmjax.cohort import event_table
-from tdmjax.cohort.cohort import Cohort, cohort_shards, courses_at, patient_keys
+from tdmjax.cohort.cohort import (
+    Cohort,
+    cohort_shards,
+    courses_at,
+    labelled_event_table,
+    patient_keys,
+)
 from tdmjax.cohort.courses import check_courses, refuse_if_mostly_unlisted
 from tdmjax.cohort.covariates import derive_ages
 from tdmjax.cohort.hospital import read_hospital
@@ -19,9 +25,12 @@ from tdmjax.cohort.hospital_tables import Tables, find_tables, open_tables
 from tdmjax.cohort.occasions import failures, parse_criteria
 from tdmjax.cohort.records import Draft
 from tdmjax.cohort.side_table import read_join
+from tdmjax.cohort.stream_data import StreamData, is_laid_out_for, read_stream_data
 from tdmjax.cohort.unused import as_booleans, without_unused
 from tdmjax.cohort.warnings import check_against_age, flag_warnings
 from tdmjax.errors import InputError
+from tdmjax.model.load import is_stream, load_model
+from tdmjax.model.population import PopulationModel
 from tdmjax.runs import run_starts
 from tdmjax.settings.groups import ReadOptions
 from tdmjax.tables.account import INVALID, ROWS_PER_FILE, Account, Findings
@@ -30,7 +39,7 @@ from tdmjax.tables.layout import open_layout
 from tdmjax.tables.mapping import load_mapping, mapping_path
 from tdmjax.tables.sheet import read_sheet
 
-CohortSource: TypeAlias = str | os.PathLike | pd.DataFrame | dict[str, Any]
+CohortSource: TypeAlias = str | os.PathLike | pd.DataFrame | dict[str, Any] | StreamData
 CohortArgument: TypeAlias = CohortSource | Cohort
 """What a command takes: a source, a TOML study file, or the cohort that `check` gave."""
 
@@ -40,6 +49,28 @@ NO_DOSE = (
     "Check AMT and EVID. If `keep` took the doses, list the unwanted rows under `drop` instead.",
 )
 _EVENT_COLUMNS = "time clock evid amt rate dur addl ii ss cmt dv cens occ".split()  # noqa: SIM905
+
+
+def as_source(given: Any, mapping: Any, models: Sequence[PopulationModel]) -> CohortSource:
+    """What a command is to read.
+
+    A control stream brings its data, and reads any other file that is laid out like those. A
+    checked cohort is read again as a table, since other models make other demands of it.
+    """
+    if isinstance(given, Cohort) and mapping is not None:
+        raise InputError("mapping: a checked cohort has had its mapping applied. Leave it out.")
+    if isinstance(given, Cohort):
+        return labelled_event_table(given)
+    if is_stream(given):
+        if mapping is not None:
+            raise InputError("mapping: a stream reads its data by $INPUT and $DATA. Leave it out.")
+        own = load_model(given)
+        return StreamData(own.stream.data.path, own)
+    if mapping is None and isinstance(given, str | os.PathLike) and Path(given).is_file():
+        for model in models:
+            if model.stream and is_laid_out_for(Path(given), model.stream.data):
+                return StreamData(Path(given), model)
+    return given
 
 
 def read_shards(
@@ -132,6 +163,9 @@ def _among(names: pd.Series, chosen: set[str]) -> np.ndarray:
 def _drafts(
     source: CohortSource, options: ReadOptions, account: Account, rows_per_shard: int
 ) -> Iterator[Draft]:
+    if isinstance(source, StreamData):
+        yield read_stream_data(source, account)
+        return
     given, name = _checked(source), source_name(source)
     mapping = load_mapping(options.mapping, given)
     joins = [read_join(own, mapping, account.aside()) for own in mapping.join]
@@ -204,11 +238,14 @@ def lacks_doses(cohort: Cohort) -> bool:
 
 def source_name(source: CohortSource) -> str:
     """What messages call the cohort."""
+    source = source.path if isinstance(source, StreamData) else source
     return (Path(source).name or str(source)) if isinstance(source, str | os.PathLike) else "cohort"
 
 
 def input_tables(source: CohortSource, mapping: Any) -> list[tuple[str, Path | pd.DataFrame]]:
     """Each file or DataFrame that reading depends on, after its role."""
+    if isinstance(source, StreamData):
+        return [("cohort", source.path)]
     given = _checked(source)
     rules = load_mapping(mapping, given)
     tables = find_tables(given, rules) or (given if isinstance(given, dict) else {"cohort": given})

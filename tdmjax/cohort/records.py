@@ -11,7 +11,17 @@ from tdmjax.cohort.fields import Fields
 from tdmjax.runs import any_by, latest, run_starts
 from tdmjax.tables.account import Rows
 from tdmjax.tables.cells import Labels, is_among
-from tdmjax.vocabulary import DOSE, EXTRAVASCULAR, INTRAVENOUS, LEVEL, OTHER, RESET, RESET_AND_DOSE
+from tdmjax.vocabulary import (
+    DOSE,
+    EXTRAVASCULAR,
+    INTRAVENOUS,
+    LEVEL,
+    MODELLED_DURATION,
+    MODELLED_RATE,
+    OTHER,
+    RESET,
+    RESET_AND_DOSE,
+)
 
 MOST_ADDL = 10_000
 
@@ -110,8 +120,11 @@ def patients_of(rows: Rows, given: Labels) -> pa.Array:
     return everyone.take(np.where(codes < 0, len(given.texts) + np.arange(len(codes)), codes))
 
 
-def settle_records(draft: Draft) -> Draft:
-    """Check NONMEM's columns, and turn them into the columns of `Cohort.events`."""
+def settle_records(draft: Draft, any_sign: bool = False) -> Draft:
+    """Check NONMEM's columns, and turn them into the columns of `Cohort.events`.
+
+    A negative level is taken for a code, unless levels may have `any_sign`.
+    """
     draft = _levels_split_from_doses(draft)
     rows, fields = draft.rows, draft.fields
     codes = {name: _code(rows, fields, name) for name in _CODES}
@@ -124,7 +137,7 @@ def settle_records(draft: Draft) -> Draft:
         "evid": evid,
         **doses,
         "cmt": _compartments(rows, codes["CMT"], evid),
-        "dv": _levels(rows, fields["DV"], is_level),
+        "dv": _levels(rows, fields["DV"], is_level, any_sign),
         "cens": codes["CENS"] * is_level,
         "occ": fields.get("OCC", np.full(len(evid), np.nan)),
     }
@@ -238,13 +251,17 @@ def _rates(rows: Rows, fields: Fields, amt: np.ndarray, dur: np.ndarray) -> np.n
     given = fields["RATE"]
     if (negative := given < 0).any():
         rows.refuse(
-            negative & ~((given == -2) & (dur > 0)),
+            negative & (given != MODELLED_RATE) & (given != MODELLED_DURATION),
             "RATE",
-            "{} is negative, and a modelled rate or duration is not supported",
-            "Give the rate in mg/h, or the length of the infusion in DUR.",
+            "{} is negative",
+            "Give the rate in mg/h, -1 for a modelled rate, or -2 for a modelled duration.",
             given,
         )
     rate = np.fmax(given, 0)
+    if negative.any():
+        is_modelled = (given == MODELLED_RATE) | (given == MODELLED_DURATION) & ~(dur > 0)
+        rate = np.where(is_modelled & (amt > 0), given, rate)
+        dur[rate < 0] = 0
     if "DUR" in fields:
         both = (rate > 0) & (dur > 0)
         # Rounding a duration to a minute or a rate to three digits is no disagreement.
@@ -299,17 +316,17 @@ def _clear_other_rows(rows: Rows, doses: Fields, evid: np.ndarray) -> None:
         (doses["rate"] > 0) & (evid == OTHER), "RATE on a row with no dose is not used", remedy
     )
     for values in doses.values():
-        if (stray := (values > 0) & ~is_dose).any():
+        if (stray := (values != 0) & ~is_dose).any():
             values[stray] = 0
 
 
-def _levels(rows: Rows, dv: np.ndarray, is_level: np.ndarray) -> np.ndarray:
+def _levels(rows: Rows, dv: np.ndarray, is_level: np.ndarray, any_sign: bool) -> np.ndarray:
     levels = np.flatnonzero(is_level)
     given = dv[levels]
     remedy = "Give the level, or set MDV to 1."
     rows.refuse(levels[np.isnan(given)], "DV", "the level is empty", remedy)
     remedy = "Correct it, set MDV to 1, or list the code under `missing` in the mapping."
-    rows.refuse(levels[given < 0], "DV", "{} is negative", remedy, dv)
+    rows.refuse(levels[(given < 0) & (not any_sign)], "DV", "{} is negative", remedy, dv)
     kept = np.full(len(dv), np.nan)
     kept[levels] = given
     return kept

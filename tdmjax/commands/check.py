@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from tdmjax.cohort import read
-from tdmjax.cohort.cohort import Cohort, as_source, cohort_shards, join_shards, write_cohort
+from tdmjax.cohort.cohort import Cohort, cohort_shards, join_shards, write_cohort
 from tdmjax.cohort.occasions import course_counts
 from tdmjax.commands import with_keywords
 from tdmjax.engine.cases import Cases, forecast_cases, whole_courses
@@ -119,9 +119,9 @@ def check(
     declared = read_study_file(cohort)[1]
     study = [StudySettings.of(**declared)] if declared else []
     source, settings = settings_for(CheckSettings, cohort, {"model": model, **options})
-    source = as_source(source, settings.reading.mapping)
-    claim_output(settings, Inputs.of(source, settings))
     models = load_models(settings.model)
+    source = read.as_source(source, settings.reading.mapping, models)
+    claim_output(settings, Inputs.of(source, settings, models))
     found = check_cohort(source, settings.reading, account_for(models, settings, *study))
     if len(found.cohort.courses):
         found = _against_models(found, models, settings.cases, read.source_name(source))

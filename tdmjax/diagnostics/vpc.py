@@ -22,7 +22,7 @@ from tdmjax.engine.predict import simulate_levels
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.case import Case
 from tdmjax.pk.numeric_model import NumericModel, draw_etas, measured_level
-from tdmjax.pk.simulate import predict_levels
+from tdmjax.pk.simulate import at_levels
 
 CHECKED_PATIENTS, REPLICATES = 500, 200
 PERCENTILES = (5, 50, 95)
@@ -78,7 +78,7 @@ def _draws(model: PopulationModel, seed: int, batch: Batch) -> list[Any]:
 
 
 def _replicates(model: NumericModel, case: Case, eta: Array, errors: Array) -> Array:
-    return measured_level(model, predict_levels(model, case, eta), errors)
+    return measured_level(model, at_levels(model, case, eta), errors)
 
 
 def _binned(

@@ -9,6 +9,7 @@ import numpy as np
 from tdmjax.cohort.cohort import Cohort
 from tdmjax.cohort.occasions import NO_OCCASION, number_occasions
 from tdmjax.engine.timing import time_levels
+from tdmjax.model.population import PopulationModel
 from tdmjax.pk.events import Events, Records, expand, with_closing_samples
 from tdmjax.runs import Index, carried_forward, earliest, latest, run_starts, spread
 from tdmjax.settings.groups import CaseOptions
@@ -53,7 +54,7 @@ class Cases:
     """Cases as ranges of `levels`.
 
     A course's levels begin at `first`. Those of the fitted occasion run from `recent` to `cut`,
-    and those to be forecast from `cut` to `end`.
+    and those to be forecast from `cut` to `end`. With `fits_undosed`, a level needs no dose.
     """
 
     cohort: Cohort
@@ -66,6 +67,15 @@ class Cases:
     recent: Index
     cut: Index
     end: Index
+    fits_undosed: bool = False
+
+    def under(self, model: PopulationModel) -> "Cases":
+        """With the rules that this model sets, unless the options have set them."""
+        options = timed_for([model], self.options)
+        fits_undosed = model.follows_nonmem or model.has_baseline
+        if (options, fits_undosed) == (self.options, self.fits_undosed):
+            return self
+        return replace(self, options=options, fits_undosed=fits_undosed)
 
     def __len__(self) -> int:
         return len(self.course)
@@ -74,7 +84,7 @@ class Cases:
     def is_fittable(self) -> np.ndarray:
         """Whether each level is one that a fit may be given."""
         kept = (self.levels.cens == 0) | (self.options.censored != "drop")
-        return self.levels.dosed & ~np.isnan(self.levels.value) & kept
+        return (self.levels.dosed | self.fits_undosed) & ~np.isnan(self.levels.value) & kept
 
     @cached_property
     def is_inert(self) -> np.ndarray:
@@ -149,6 +159,13 @@ class Cases:
             return np.ones(len(self), bool)
         seen = np.append(0, np.cumsum(self.levels.scheme == SCHEMES.index(scheme)))
         return seen[self.cut] > seen[self.oldest()]
+
+
+def timed_for(models: Sequence[PopulationModel], options: CaseOptions) -> CaseOptions:
+    """With NONMEM's covariate timing, if all these models follow it and none was asked for."""
+    if "covariate_timing" in options.model_fields_set or not all(x.follows_nonmem for x in models):
+        return options
+    return options.model_copy(update={"covariate_timing": "next"})
 
 
 def forecast_cases(cohort: Cohort, options: CaseOptions) -> Cases:

@@ -7,9 +7,18 @@ from tdmjax.engine.cases import Cases, whole_courses
 from tdmjax.engine.covariates import evaluate_terms, impossible
 from tdmjax.errors import InputError
 from tdmjax.model.population import PopulationModel
-from tdmjax.pk.events import by_compartment
+from tdmjax.pk.events import Records, by_compartment
 from tdmjax.settings.groups import CaseOptions
-from tdmjax.vocabulary import DOSE, EXTRAVASCULAR, LEVEL, RESET_AND_DOSE, Status
+from tdmjax.vocabulary import (
+    AS_WRITTEN,
+    DOSE,
+    EXTRAVASCULAR,
+    LEVEL,
+    MODELLED_DURATION,
+    MODELLED_RATE,
+    RESET_AND_DOSE,
+    Status,
+)
 
 
 def require_covariates(cohort: Cohort, model: PopulationModel, source: str) -> None:
@@ -29,30 +38,71 @@ def _first_text(cohort: Cohort, name: str) -> str:
     column = cohort.covariates[name].dropna().astype(str)
     text = column[~column.str.fullmatch(r"[-+.\deE]+")]
     if text.empty:
-        return f"column {name} is text"
-    return f'row {cohort.events["row"].loc[text.index[0]]}, {name}: "{text.iloc[0]}" is text'
+        return f"column {name.removesuffix(AS_WRITTEN)} is text"
+    return f'row {cohort.events["row"].loc[text.index[0]]}, {name.removesuffix(AS_WRITTEN)}: "{text.iloc[0]}" is text'
 
 
 def unsupported_records(cohort: Cohort, model: PopulationModel) -> list[tuple[int, str]]:
     """The position of each record that `model` cannot simulate, with the reason and remedy."""
-    evid, cmt = cohort.events["evid"].to_numpy(), cohort.events["cmt"].to_numpy()
-    central = 2 if model.structure.oral else 1
-    layout = "CMT 1 for its depot and 2" if model.structure.oral else "no depot, and CMT 1"
-    layout = f"The model {model.name} has {layout} for its central compartment. Renumber it."
+    records, structure = (
+        Records(*(cohort.events[x].to_numpy() for x in Records._fields)),
+        model.structure,
+    )
+    evid, cmt, central = records.evid, records.cmt, structure.central
+    layout = (
+        f"CMT {structure.dosed[0]} for its depot and" if structure.oral else "no depot, and CMT"
+    )
+    layout = (
+        f"The model {model.name} has {layout} {central} for its central compartment. Renumber it."
+    )
+    if structure.equations is None and structure.compartments > 1:
+        layout += " A dose into a peripheral needs closed_form = false in the model."
+    is_dose = (evid == DOSE) | (evid == RESET_AND_DOSE)
     checks = {
         f"CMT: a dose into this compartment is not supported. {layout}": (
-            (cmt > central) & ((evid == DOSE) | (evid == RESET_AND_DOSE))
+            _is_other(cmt, structure.dosed) & is_dose
         ),
         f"ADM: the dose is extravascular, and the model {model.name} has no depot (no KA). Use a "
         'model with one, or leave the route out in the mapping: [routes] PO = "skip". To give it '
-        'straight into the blood, write "central".': (cmt == EXTRAVASCULAR) & (central == 1),
+        'straight into the blood, write "central".': (cmt == EXTRAVASCULAR) & (not structure.oral),
         f"CMT: a level from this compartment is not supported. {layout}": (
-            (cmt != 0) & (cmt != central) & (evid == LEVEL)
+            _is_other(cmt, model.sampled) & (evid == LEVEL) & bool(model.sampled)
         ),
         f"SS: steady state with a lag (ALAG of {model.name}) longer than II is not supported. "
         "List the doses, or use ADDL.": _lags_beyond_interval(cohort, model),
     }
+    if (records.rate < 0).any():
+        checks |= _unmodelled(records, model)
+    if len(model.outputs) > 1 or ("DVID" in cohort.covariates and not model.follows_nonmem):
+        checks |= _unknown_outputs(cohort, model)
     return [(int(at), text) for text, found in checks.items() for at in np.flatnonzero(found)]
+
+
+def _is_other(cmt: np.ndarray, numbers: tuple[int, ...]) -> np.ndarray:
+    return np.logical_and.reduce([cmt > 0, *(cmt != number for number in numbers)])
+
+
+def _unmodelled(records: Records, model: PopulationModel) -> dict[str, np.ndarray]:
+    into, kinds = (
+        records.compartments(model.structure),
+        {MODELLED_RATE: "rate", MODELLED_DURATION: "duration"},
+    )
+    return {
+        f"RATE: {code} asks for a modelled {kind}, and the model {model.name} has none for this "
+        "compartment. Give the rate in mg/h, or the length of the infusion in DUR.": (
+            (records.rate == code)
+            & ~np.isin(into, [int(x[1:]) for x in model.structure.of_doses(kind[0].upper())])
+        )
+        for code, kind in kinds.items()
+    }
+
+
+def _unknown_outputs(cohort: Cohort, model: PopulationModel) -> dict[str, np.ndarray]:
+    dvid = np.nan_to_num(np.asarray(cohort.covariates.get("DVID", 1.0)), nan=1)
+    known = ", ".join(f"{i} for {name}" for i, name in enumerate(model.outputs or ["its level"], 1))
+    unknown = ~np.isin(dvid, np.arange(max(len(model.outputs), 1)) + 1)
+    text = f"DVID: the model {model.name} has no such output. Write {known}."
+    return {text: unknown & (cohort.events["evid"].to_numpy() == LEVEL)}
 
 
 def _lags_beyond_interval(cohort: Cohort, model: PopulationModel) -> np.ndarray:
@@ -61,8 +111,7 @@ def _lags_beyond_interval(cohort: Cohort, model: PopulationModel) -> np.ndarray:
     cases = whole_courses(cohort, CaseOptions())
     terms, records = evaluate_terms(cases, model), cases.records
     typical = terms.typical_at(cases.events.of_record)
-    to_depot = records.to_depot(model.structure.oral)
-    lag = by_compartment(typical, "ALAG", to_depot, 0.0, np)
+    lag = by_compartment(typical, "ALAG", records.compartments(model.structure), 0.0, np)
     return (records.ss > 0) & (records.ii > 0) & (lag > records.ii)
 
 
@@ -81,7 +130,7 @@ def require_usable(cases: Cases, model: PopulationModel, source: str) -> None:
     case = np.argmax(terms.status == Status.INVALID_PARAMETER)
     events = np.arange(cases.first_event[case], cases.last_event[case] + 1)
     problems = []
-    for name, bad in impossible(terms.typical).items():
+    for name, bad in impossible(model.structure, terms.typical).items():
         for event in events[bad[terms.run[events]]][:1]:
             problems.append(
                 f"row {cases.column_at('row', event)}, patient "

@@ -9,7 +9,9 @@ import numpy as np
 
 from tdmjax.cohort.covariates import AGEING_PER_HOUR, advanced_age
 from tdmjax.engine.cases import Cases
-from tdmjax.model.population import DOSE_PARAMETERS, PopulationModel
+from tdmjax.engine.record_items import carried_values, record_item
+from tdmjax.model.population import PopulationModel
+from tdmjax.model.structure import Structure
 from tdmjax.runs import Index, any_by, carried_forward, earliest, run_starts
 from tdmjax.vocabulary import LEVEL, Status
 
@@ -64,17 +66,23 @@ class Terms:
 
 
 def evaluate_terms(cases: Cases, model: PopulationModel) -> Terms:
-    events = cases.events
+    cases, events, structure = cases.under(model), cases.events, model.structure
     columns, known = {}, np.ones(len(cases), bool)
     for name in model.covariates:
         recorded, in_time = _carried_back(cases, name)
         columns[name], known = in_force(cases, name, recorded), known & in_time
-    changes = np.logical_or.reduce([events.opens_course, *map(run_starts, columns.values())])
+    columns |= {x: in_force(cases, x, record_item(cases, model, x)) for x in model.record_items}
+    columns |= {x: in_force(cases, x, y) for x, y in carried_values(cases, model, columns).items()}
+    moving = [events.clock] if structure.program.inputs("time") else []
+    changes = np.logical_or.reduce(
+        [events.opens_course, *map(run_starts, [*columns.values(), *moving])]
+    )
     run, distinct = np.cumsum(changes) - 1, np.flatnonzero(changes)
     values = model.terms({name: held[distinct] for name, held in columns.items()}, len(distinct))
     with np.errstate(all="ignore"):
-        typical = model.structure.parameters(values, np.ones(len(model.etas)), np)
-    invalid = np.append(0, np.cumsum(np.logical_or.reduce(list(impossible(typical).values()))))
+        typical = structure.parameters(values, np.ones(len(model.etas)), np, events.clock[distinct])
+    found = [np.zeros(len(distinct), bool), *impossible(structure, typical).values()]
+    invalid = np.append(0, np.cumsum(np.logical_or.reduce(found)))
     valid = invalid[run[cases.last_event] + 1] == invalid[run[cases.first_event]]
     reasons = [Status.MISSING_COVARIATE, Status.INVALID_PARAMETER]
     status = np.select([~known, ~valid], reasons, Status.OK).astype(np.int8)
@@ -99,10 +107,11 @@ def _carried_back(cases: Cases, name: str) -> tuple[np.ndarray, np.ndarray | boo
     return recorded, known
 
 
-def impossible(typical: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Where each parameter is not a positive number. A lag or a bioavailability may be 0."""
+def impossible(structure: Structure, typical: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Where each parameter is not a positive number. A dose's may be 0, and so may an equation's."""
+    may_be_zero = typical if structure.equations else structure.dose_parameters
     return {
-        name: ~(np.isfinite(value) & ((value >= 0) if name in DOSE_PARAMETERS else (value > 0)))
+        name: ~(np.isfinite(value) & ((value >= 0) if name in may_be_zero else (value > 0)))
         for name, value in typical.items()
     }
 

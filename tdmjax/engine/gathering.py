@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int
 from tdmjax.engine.covariates import covariate_in_force
 from tdmjax.engine.histories import Histories
 from tdmjax.pk.case import LastDose, Levels, Samples, Steps
-from tdmjax.pk.events import infusion_hours
+from tdmjax.pk.events import Records, infusion_hours
 from tdmjax.pk.simulate import STRIDE
 from tdmjax.pk.small_algebra import fusion_barrier
 from tdmjax.runs import graded
@@ -33,7 +33,8 @@ class FlatShard(NamedTuple):
     steps : `Histories.fields`, by step.
     event, dose : those of `Histories`. A model without F or a lag needs no `dose`.
     run, clock, iov_occasion, covariates : by event.
-    terms : by run.
+    terms, record_terms : by run. A forecast may freeze the first, but never the second.
+    overlapping : `steps` and `dose` of each further dose that a step may hold.
     value, cens, scheme, occasion, last_dose : by level.
     cut_short_at : for each level, the event that shows its dose not to have been `regular`.
     half_life : of a level's weight, in hours. It may be infinite.
@@ -47,6 +48,8 @@ class FlatShard(NamedTuple):
     iov_occasion: Any
     covariates: dict[str, Any]
     terms: tuple[Any, ...]
+    record_terms: tuple[Any, ...]
+    overlapping: tuple[tuple[dict[str, Any], Any], ...]
     value: Any
     cens: Any
     scheme: Any
@@ -95,15 +98,19 @@ def flatten(histories: Histories, covariates: Sequence[str], growth: int) -> Fla
     """The length is one of a few grades, `growth` times apart, since each is a compilation."""
     cases, levels = histories.cases, histories.cases.levels
     *last_dose, cut_short_at = _last_doses(histories)
+    structure, terms = histories.model.structure, tuple(histories.terms.values)
+    frozen, has_dose = len(terms) - structure.record_terms, bool(structure.dose_parameters)
     shard = FlatShard(
         histories.fields,
         histories.event,
-        histories.dose if histories.model.structure.dose_parameters else None,
+        histories.dose if has_dose else None,
         histories.terms.run,
         cases.events.clock,
         histories.iov_occasion,
         {name: covariate_in_force(cases, name) for name in covariates},
-        tuple(histories.terms.values),
+        terms[:frozen],
+        terms[frozen:],
+        tuple((fields, dose if has_dose else None) for fields, dose in histories.overlapping),
         levels.value,
         levels.cens.astype(float) if levels.cens[cases.is_fittable].any() else None,
         np.where(cases.is_fittable, levels.scheme, _UNFITTABLE),
@@ -136,13 +143,13 @@ def _last_doses(histories: Histories) -> list[np.ndarray]:
     start, source = events.clock[levels.dose], events.source[levels.dose]
     cut_short = np.isnan(levels.repeated) & np.isfinite(levels.interval) & (levels.next_dose >= 0)
     cut_short &= 2 * (events.clock[levels.next_dose] - start) < levels.interval
-    to_depot = records.to_depot(histories.model.structure.oral)
+    structure = histories.model.structure
     return [
         events.clock[levels.event] - start,
         records.amt[source],
         infusion_hours(records)[source],
         levels.interval,
-        np.zeros(len(source), bool) if to_depot is None else to_depot[source],
+        Records(*(x[source] for x in records)).compartments(structure) != structure.central,
         levels.repeated != 0,
         np.where(cut_short, levels.next_dose, len(events.clock)),
     ]
@@ -150,9 +157,12 @@ def _last_doses(histories: Histories) -> list[np.ndarray]:
 
 def blank_steps(shard: FlatShard, shape: tuple[int, int]) -> Steps:
     """Room for the steps of a batch."""
-    columns = Steps(shard.terms, shard.covariates, **shard.steps)
-    if shard.dose is not None:
-        columns = columns._replace(dose_terms=shard.terms, dose_iov_occasion=shard.iov_occasion)
+    terms = shard.terms + shard.record_terms
+    of_dose = (
+        {} if shard.dose is None else {"dose_terms": terms, "dose_iov_occasion": shard.iov_occasion}
+    )
+    overlapping = tuple(Steps((), {}, **fields, **of_dose) for fields, _ in shard.overlapping)
+    columns = Steps(terms, shard.covariates, **shard.steps, **of_dose, overlapping=overlapping)
     return jax.tree.map(lambda column: np.zeros(shape, column.dtype), columns)
 
 
@@ -197,19 +207,32 @@ def _steps(shard: FlatShard, rows: Rows, step: Array) -> Steps:
     fields = _at(step, shard.steps)
     if shard.iov_occasion is not None:
         fields["iov_occasion"] -= rows.oldest_occasion
-    if shard.dose is not None:
-        dose = _at(step, shard.dose)
-        fields["dose_terms"] = _known(shard, rows, dose)[0]
-        if shard.iov_occasion is not None:
-            occasion = jnp.minimum(_at(dose, shard.iov_occasion), rows.last_occasion)
-            fields["dose_iov_occasion"] = occasion - rows.oldest_occasion
+    fields["overlapping"] = tuple(
+        Steps((), {}, **own, **_of_dose(shard, rows, dose))
+        for own, dose in _at(step, shard.overlapping)
+    )
+    fields |= _of_dose(shard, rows, _at(step, shard.dose))
     return Steps(*_known(shard, rows, _at(step, shard.event)), **fields)
+
+
+def _of_dose(shard: FlatShard, rows: Rows, dose: Array | None) -> dict[str, Any]:
+    if dose is None:
+        return {}
+    fields = {"dose_terms": _known(shard, rows, dose)[0]}
+    if shard.iov_occasion is not None:
+        occasion = jnp.minimum(_at(dose, shard.iov_occasion), rows.last_occasion)
+        fields["dose_iov_occasion"] = occasion - rows.oldest_occasion
+    return fields
 
 
 def _known(shard: FlatShard, rows: Rows, event: Array) -> tuple[Any, Any]:
     """The terms and covariates at these events, or at the last that the case may use."""
     known = fusion_barrier(jnp.minimum(event, rows.last_event))
-    return _at(fusion_barrier(_at(known, shard.run)), shard.terms), _at(known, shard.covariates)
+    terms = _at(fusion_barrier(_at(known, shard.run)), shard.terms)
+    if shard.record_terms:
+        last = jnp.maximum(rows.last_event, rows.targets.event[-1])
+        terms += _at(fusion_barrier(_at(jnp.minimum(event, last), shard.run)), shard.record_terms)
+    return terms, _at(known, shard.covariates)
 
 
 def _samples(shard: FlatShard, rows: Rows, own: SampleRows) -> Samples:

@@ -14,7 +14,7 @@ from tdmjax.engine.packing import Batch, Packer, Tasks
 from tdmjax.engine.run import packer_for
 from tdmjax.engine.work import carried_from_first_pass, forecast_of
 from tdmjax.methods.base import Forecast, Method, Needs
-from tdmjax.pk.case import Case, Samples
+from tdmjax.pk.case import Case, Samples, Steps
 from tdmjax.pk.kinetics import FOREVER
 from tdmjax.vocabulary import Status
 
@@ -57,19 +57,26 @@ def _until(histories: Histories, batch: Batch, times: np.ndarray) -> Case:
     hours_left = times - batch.by_step(histories.cases.events.clock[histories.start])
     elapses = (steps.span < FOREVER) & (True if steps.steady is None else ~steps.steady)
     kept = (hours_left > 0) & batch.by_step(np.arange(len(histories.event)) < len(histories.start))
-    steps = steps._replace(span=np.where(elapses, np.minimum(steps.span, hours_left), steps.span))
-    # A step keeps its covariates, but does nothing once its dose and span are 0.
-    moving = [x for x in histories.fields if x != "iov_occasion"]
-    steps = steps._replace(**{x: getattr(steps, x) * kept for x in moving})
+    span = np.where(elapses, np.minimum(steps.span, hours_left), steps.span)
+
+    def cut(part: Steps) -> Steps:
+        """A step keeps its covariates, but does nothing once its dose and span are 0."""
+        part, moving = part._replace(span=span), histories.fields.keys() - {"iov_occasion", "time"}
+        return part._replace(**{x: getattr(part, x) * kept for x in moving})
+
+    steps = cut(steps)._replace(overlapping=tuple(map(cut, steps.overlapping)))
     last = len(kept) - 1 - kept[::-1].argmax(axis=0)
 
     def at_last(values: np.ndarray) -> np.ndarray:
         return np.broadcast_to(values[last, np.arange(len(last))], targets.time.shape)
 
-    known = jax.tree.map(at_last, (steps.terms, steps.covariates, steps.iov_occasion))
+    terms, *known = jax.tree.map(at_last, (steps.terms, steps.covariates, steps.iov_occasion))
+    # What is measured, and how, is as on the record of the case's first target.
+    frozen = len(terms) - histories.model.structure.record_terms
+    terms = terms[:frozen] + tuple(np.broadcast_to(x[:1], x.shape) for x in targets.terms[frozen:])
     stop = np.full_like(targets.stop, targets.stop[-1])
     present = np.broadcast_to(np.arange(len(stop))[:, None] == 0, targets.time.shape)
-    samples = Samples._make([stop, present, np.broadcast_to(times, present.shape), *known])
+    samples = Samples._make([stop, present, np.broadcast_to(times, present.shape), terms, *known])
     return batch.case._replace(steps=steps, targets=samples)
 
 

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from tdmjax.model.population import DOSE_PARAMETER_CAP
+from tdmjax.model.structure import DOSE_PARAMETER_CAP
 from tdmjax.pk.case import Case, Steps
 from tdmjax.pk.events import by_compartment
 from tdmjax.pk.kinetics import TIE_HOURS
 from tdmjax.pk.numeric_model import NumericModel, has_likelihood
-from tdmjax.pk.simulate import individual_parameters, typical_eta, walk
+from tdmjax.pk.simulate import individual_parameters, predicted_level, typical_eta, walk
 from tdmjax.pk.small_algebra import dot, solve
 
 # Distances from a plane are in the logarithm of the lag.
@@ -31,7 +31,7 @@ _OUT_OF_REACH = 64.0
 
 
 def has_random_lag(model: NumericModel) -> bool:
-    return bool(model.structure.random & {"ALAG1", "ALAG2"})
+    return bool(model.structure.random & {*model.structure.of_doses("ALAG")})
 
 
 def log_lags(
@@ -47,7 +47,7 @@ def log_lags(
             own = individual_parameters(model, multipliers, step)
             given = (step.bolus + step.rate > 0) & (step.span > 0)
             given &= True if step.opens is None else step.opens
-            return jnp.where(given, by_compartment(own, "ALAG", step.to_depot, 0.0, jnp), lag)
+            return jnp.where(given, by_compartment(own, "ALAG", step.compartment, 0.0, jnp), lag)
 
         stops = case.levels.samples.stop
         return jnp.log(walk(zero[0], case.steps, stops, None, on_step, lambda x, _: (x, x))[1])
@@ -135,7 +135,9 @@ class Kinks(NamedTuple):
 def find_kinks(model: NumericModel, case: Case, flat_coef: Array) -> Kinks:
     """Those of the used levels that are within reach under a prior flattened by `flat_coef`."""
     levels, (typical, jacobian) = case.levels, log_lags(model, case)
-    needs_drug = ~has_likelihood(model, jnp.zeros_like(levels.value), levels.value)
+    parameters = individual_parameters(model, jnp.ones(len(model.cholesky)), levels.samples)
+    undosed = predicted_level(model, model.kinetics.init(levels.value.shape), parameters)
+    needs_drug = ~has_likelihood(model, undosed, levels.value)
     needs_drug &= (levels.value > 0) & (True if levels.cens is None else levels.cens != 1)
     first_dose = jnp.isinf(levels.dose.interval)
     binding = jnp.concatenate([needs_drug & first_dose, jnp.zeros_like(needs_drug)])

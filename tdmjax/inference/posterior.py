@@ -23,8 +23,8 @@ from jaxtyping import Array, Bool, Float, Int
 from tdmjax.inference.objective import level_deviances, without_impossible_levels
 from tdmjax.model.population import Support
 from tdmjax.pk.case import Amounts, Case
-from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.simulate import predict_levels, simulate, typical_eta
+from tdmjax.pk.numeric_model import NumericModel, Predicted
+from tdmjax.pk.simulate import at_levels, simulate, typical_eta
 from tdmjax.pk.small_algebra import (
     dot,
     factorize,
@@ -153,13 +153,12 @@ def nodes_and_amounts(
 
 def with_full_likelihood(model: NumericModel, case: Case) -> tuple[NumericModel, Case]:
     """The model with its ln(variance) term, and the case without levels that nothing explains."""
-    typical = predict_levels(model, case, typical_eta(model, case))
-    return replace(model, likelihood=jnp.ones(())), without_impossible_levels(model, case, typical)
+    model = replace(model, likelihood=jnp.ones(()), interaction=True)
+    typical = at_levels(model, case, typical_eta(model, case))
+    return model, without_impossible_levels(model, case, typical)
 
 
-def log_likelihood(
-    model: NumericModel, case: Case, levels: Float[Array, "level node ..."]
-) -> Array:
+def log_likelihood(model: NumericModel, case: Case, levels: Predicted) -> Array:
     """Of nodes that predict these `levels`. One so far out that the model fails has none."""
     deviance = total(fusion_barrier(level_deviances(model, case, levels)))
     return jnp.where(jnp.isnan(deviance), -jnp.inf, -deviance / 2)

@@ -5,6 +5,7 @@ histogram as they come and none is kept, so a hard case takes longer but no more
 """
 
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import jax
@@ -20,8 +21,8 @@ from tdmjax.inference.quantiles import Atoms, binned_quantiles, weighted_quantil
 from tdmjax.inference.regroup import while_due
 from tdmjax.model.population import Support
 from tdmjax.pk.case import Case
-from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.simulate import concentrations, predict_targets
+from tdmjax.pk.numeric_model import NumericModel, Predicted
+from tdmjax.pk.simulate import simulate
 from tdmjax.pk.small_algebra import dot, fusion_barrier, matrix_product, total
 
 _BINS = 32
@@ -36,36 +37,41 @@ class Histogram(NamedTuple):
 
     Attributes
     ----------
-    sums : of w, w f and w f^2 in each bin, with w the weight and f the concentration.
+    sums : of w, w f and w f^2 in each bin, with w the weight and f the concentration. A variance
+        v that is a formula adds w v.
     middle, spread : of ln f. Bins are narrow there and widen outward, so nothing falls outside.
     """
 
-    sums: Float[Array, "3 bin ..."]
+    sums: Float[Array, "moment bin ..."]
     middle: Float[Array, "..."]
     spread: Float[Array, "..."]
 
     @classmethod
-    def empty(cls, shape: tuple[int, ...]) -> "Histogram":
-        return cls(jnp.zeros((3, _BINS, *shape)), jnp.zeros(shape), jnp.zeros(shape))
+    def empty(cls, model: NumericModel, shape: tuple[int, ...]) -> "Histogram":
+        moments = 3 if model.structure.variance is None else 4
+        return cls(jnp.zeros((moments, _BINS, *shape)), jnp.zeros(shape), jnp.zeros(shape))
 
     def add(
-        self, weight: Float[Array, "node ..."], level: Float[Array, "node ..."], first: Array
+        self, weight: Float[Array, "node ..."], predicted: Predicted, first: Array
     ) -> "Histogram":
         """With these nodes too. The `first` ones decide where the bins lie."""
+        level, *variance = jax.tree.leaves(predicted)
         logs = jnp.log(jnp.maximum(level, LOWEST_CONCENTRATION))
         middle, spread = lax.cond(first, lambda: _bulk(logs), lambda: (self.middle, self.spread))
         position = (logs - middle) * lax.rsqrt((logs - middle) ** 2 + 2 * spread**2 + 1e-12)
         chosen = jnp.minimum(((position + 1) * _BINS / 2).astype(jnp.int32), _BINS - 1)
         cell = chosen * middle.size + jnp.arange(middle.size).reshape(middle.shape)
-        powers = jnp.stack([weight, weight * level, weight * level**2])
-        sums = self.sums.reshape(3, -1).at[:, cell].add(powers, mode="promise_in_bounds")
+        powers = jnp.stack(
+            [weight, weight * level, weight * level**2, *(weight * x for x in variance)]
+        )
+        sums = self.sums.reshape(len(powers), -1).at[:, cell].add(powers, mode="promise_in_bounds")
         return Histogram(sums.reshape(self.sums.shape), middle, spread)
 
     def atoms(self) -> Atoms:
-        weight, first, second = self.sums
+        weight, *powers = self.sums
         share = weight / weight.sum(axis=0)
-        mean, square = (jnp.where(share > 0, power / weight, 1.0) for power in (first, second))
-        return Atoms(share, mean, jnp.sqrt(jnp.maximum(square - mean**2, 0.0)))
+        mean, square, *variance = (jnp.where(share > 0, power / weight, 1.0) for power in powers)
+        return Atoms(share, mean, jnp.sqrt(jnp.maximum(square - mean**2, 0.0)), *variance)
 
 
 def _bulk(logs: Float[Array, "node ..."]) -> tuple[Array, Array]:
@@ -97,12 +103,14 @@ class _Sums(NamedTuple):
     ----------
     whole : of w, of w f, and of w z for each eta.
     half, quarter : the same over the first half and quarter of the nodes.
+    lost : of w, over nodes that explain the levels but have no forecast, as where a solver fails.
     """
 
     whole: Float[Array, "moment target ..."]
     half: Float[Array, "moment target ..."]
     quarter: Float[Array, "moment target ..."]
     histogram: Histogram
+    lost: Float[Array, "target ..."]
 
 
 class _Refinement(NamedTuple):
@@ -120,8 +128,8 @@ def discrete_predictive(
 ) -> Predictive:
     """Exact, with an atom for each point of the support, and quantiles at these normal scores."""
     eta, weight = posterior.posterior_nodes(model, case, support)
-    level = predict_targets(model, case, eta).swapaxes(0, 1)
-    atoms = Atoms(weight[:, None], level, jnp.zeros_like(level))
+    level, variance = _by_node(simulate(model, case.steps, case.targets, eta)[1])
+    atoms = Atoms(weight[:, None], level, jnp.zeros_like(level), variance)
     quantiles = weighted_quantiles(level, atoms.weight, ndtr(scores))
     return Predictive(atoms, quantiles, (weight * eta).sum(axis=1), jnp.zeros_like(level[0]))
 
@@ -134,7 +142,8 @@ def continuous_predictive(model: NumericModel, case: Case, scores: np.ndarray) -
     done = while_due(_least_refined, partial(_double, model), case, refinement)
     atoms, totals = done.sums.histogram.atoms(), done.sums.whole[:, 0]
     quantiles = binned_quantiles(atoms, scores, posterior.BLOCK * done.blocks)
-    return Predictive(atoms, quantiles, model.eta(totals[2:] / totals[0]), done.error)
+    error = done.error + done.sums.lost / (done.sums.whole[0] + LOWEST_CONCENTRATION)
+    return Predictive(atoms, quantiles, model.eta(totals[2:] / totals[0]), error)
 
 
 def _unsettled(location: posterior.Location) -> Bool[Array, "..."]:
@@ -144,7 +153,7 @@ def _unsettled(location: posterior.Location) -> Bool[Array, "..."]:
 def _unrefined(model: NumericModel, case: Case, location: posterior.Location) -> _Refinement:
     running = case.targets.present & case.levels.used.any(axis=0)
     moments = jnp.zeros((2 + len(model.cholesky), *running.shape))
-    sums = _Sums(moments, moments, moments, Histogram.empty(running.shape))
+    sums = _Sums(moments, moments, moments, Histogram.empty(model, running.shape), moments[0])
     blocks = jnp.zeros(running.shape, jnp.int32)
     return _Refinement(location, sums, blocks, moments[0], running)
 
@@ -162,9 +171,12 @@ def _double(model: NumericModel, case: Case, old: _Refinement) -> _Refinement:
     def add_block(block: Array, sums: _Sums) -> _Sums:
         z, weight, level = _simulate(model, case, location, block)
         z = jnp.where(location.frame.free[:, None], z, 0.0)
-        sound = jnp.isfinite(level)
+        sound = jnp.isfinite(sum(jax.tree.leaves(level)))
+        lost = total(jnp.where(old.running & ~sound, weight[:, None], 0.0))
         weight = jnp.where(old.running & sound, weight[:, None], 0.0)
-        return _add(sums, block, z, *fusion_barrier((weight, jnp.where(sound, level, 1.0))))
+        level = jax.tree.map(lambda x: jnp.where(sound, x, 1.0), level)
+        sums = _add(sums, block, z, *fusion_barrier((weight, level)))
+        return sums._replace(lost=sums.lost + lost)
 
     start = old.blocks.max()
     end = jnp.maximum(2 * start, _fewest_nodes(model) // posterior.BLOCK)
@@ -197,27 +209,34 @@ def _may_have_peaks(location: posterior.Location) -> Bool[Array, "..."]:
 
 def _simulate(
     model: NumericModel, case: Case, location: posterior.Location, block: Array
-) -> tuple[Float[Array, "eta node ..."], Float[Array, "node ..."], Float[Array, "node target ..."]]:
+) -> tuple[Float[Array, "eta node ..."], Float[Array, "node ..."], Predicted]:
     """One walk through the history gives both the nodes' weights and their forecasts."""
     z, prior = posterior.lattice_block(location.frame, block)
     samples = jax.tree.map(lambda *both: jnp.concatenate(both), case.levels.samples, case.targets)
-    predictions = concentrations(model, case.steps, samples, model.eta(z))
-    levels, targets = jnp.split(predictions, [len(case.levels.used)])
+    predicted, past = simulate(model, case.steps, samples, model.eta(z))[1], len(case.levels.used)
+    levels, targets = (
+        jax.tree.map(itemgetter(part), predicted) for part in (np.s_[:past], np.s_[past:])
+    )
     weight = jnp.exp(
         fusion_barrier(prior + posterior.log_likelihood(model, case, fusion_barrier(levels)))
         - location.height
     )
-    return z, weight, targets.swapaxes(0, 1)
+    return z, weight, _by_node(targets)
 
 
-def _add(sums: _Sums, block: Array, z: Array, weight: Array, level: Array) -> _Sums:
-    moments = [total(weight)[None], dot(weight, level)[None], matrix_product(z, weight)]
+def _by_node(targets: Predicted) -> Predicted:
+    return jax.tree.map(lambda x: x.swapaxes(0, 1), targets)
+
+
+def _add(sums: _Sums, block: Array, z: Array, weight: Array, level: Predicted) -> _Sums:
+    moments = [total(weight)[None], dot(weight, level.mean)[None], matrix_product(z, weight)]
     doubling = block & (block - 1) == 0
     return _Sums(
         sums.whole + jnp.concatenate(moments),
         jnp.where(doubling, sums.whole, sums.half),
         jnp.where(doubling, sums.half, sums.quarter),
         sums.histogram.add(weight, level, first=block == 0),
+        sums.lost,
     )
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from scipy.special import logit, ndtr
 
 from tdmjax.inference.objective import LOWEST_CONCENTRATION
-from tdmjax.pk.numeric_model import NumericModel, from_error_scale, variance
+from tdmjax.pk.numeric_model import NumericModel, Predicted, from_error_scale, variance_of
 from tdmjax.pk.small_algebra import dot, total
 
 # The search for a quantile ends with a Newton step from this near, in log odds.
@@ -22,11 +22,15 @@ _NORMAL_LOG_ODDS = (1.594942, 0.074206, -0.000744)
 
 
 class Atoms(NamedTuple):
-    """A true concentration (mg/L) as a mixture of narrow parts, whose weights sum to 1."""
+    """A true concentration (mg/L) as a mixture of narrow parts, whose weights sum to 1.
+
+    `variance` is that of the residual error, as in `Predicted`.
+    """
 
     weight: Float[Array, "atom ..."]
     mean: Float[Array, "atom ..."]
     sd: Float[Array, "atom ..."]
+    variance: Float[Array, "atom ..."] | None = None
 
 
 class _Search(NamedTuple):
@@ -99,7 +103,7 @@ def measured_quantiles(
     if model.error_form == "log":
         within = jnp.log1p(within / true**2)
         centre = jnp.log(true) - within / 2
-    sd = jnp.sqrt(variance(model, true) + within)
+    sd = jnp.sqrt(variance_of(model, Predicted(true, atoms.variance)) + within)
     quantiles = _mixture_quantiles(atoms.weight, centre, sd, scores)
     return jnp.maximum(from_error_scale(model, quantiles), 0.0)
 

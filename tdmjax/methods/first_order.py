@@ -56,7 +56,9 @@ class FirstOrder:
         dose = jax.tree.map(lambda field: _last(field, used), levels.dose)
         volume = _volume(line, dose)
         amount = volume * jnp.exp(line.intercept - line.k * dose.since)
-        level, accumulated, oral = _forecast(case, used, amount, line.k, volume)
+        level, accumulated, oral = _forecast(
+            model.structure.central, case, used, amount, line.k, volume
+        )
         assumed = jnp.exp(line.intercept - line.k * levels.dose.since)
         unsteady = (used & (jnp.abs(accumulated / assumed - 1) > _STEADY_WITHIN)).any(0)
         falls = line.k > 1e-9
@@ -115,7 +117,7 @@ def _last(field: Array, used: Array) -> Array:
 
 
 def _forecast(
-    case: Case, used: Array, amount: Array, k: Array, volume: Array
+    central: int, case: Case, used: Array, amount: Array, k: Array, volume: Array
 ) -> tuple[Array, Array, Array]:
     """The forecasts, the levels that the doses alone would give, and whether a dose was oral.
 
@@ -125,16 +127,19 @@ def _forecast(
 
     def on_step(state: tuple[Amounts, Array], step: Steps) -> tuple[Amounts, Array]:
         amounts, oral = state
-        if step.to_depot is not None:
-            oral |= step.to_depot
-        as_given = step._replace(to_depot=None, fixed_rate=None)
-        return kinetics.advance(amounts, as_given, parameters), oral
+        for dose in (step, *step.overlapping):
+            into = 1 if dose.compartment is None else dose.compartment
+            is_charted = True if dose.modelled is None else dose.modelled == 0
+            oral |= (dose.bolus + dose.rate > 0) & ~jnp.logical_and(into == central, is_charted)
+            as_given = dose._replace(compartment=None, fixed_rate=None)
+            amounts = kinetics.advance(amounts, as_given, parameters)
+        return amounts, oral
 
     def on_sample(
         state: tuple[Amounts, Array], restart: Array
     ) -> tuple[tuple[Amounts, Array], Array]:
-        (central,) = state[0].body
-        amounts = Amounts((central.at[0].set(jnp.where(restart, amount, central[0])),), None)
+        (own,) = state[0].body
+        amounts = Amounts((own.at[0].set(jnp.where(restart, amount, own[0])),), None)
         return (amounts, state[1] & ~restart), kinetics.observe(amounts, parameters)
 
     stops = jnp.concatenate([case.levels.samples.stop, case.targets.stop])

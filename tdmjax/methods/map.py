@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -12,12 +13,17 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from tdmjax.inference.map.search import fit_map
-from tdmjax.inference.objective import information, marginal_deviance, without_impossible_levels
+from tdmjax.inference.objective import (
+    information,
+    marginal_deviance,
+    scale_deviance,
+    without_impossible_levels,
+)
 from tdmjax.methods.base import Columns, Forecast, KernelCaller, Needs
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.case import Case
-from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.simulate import predict_levels, predict_targets, typical_eta
+from tdmjax.pk.numeric_model import NumericModel, Predicted
+from tdmjax.pk.simulate import at_levels, predict_targets
 from tdmjax.pk.small_algebra import dot, solve
 from tdmjax.registry import CONVENTIONAL, CONVENTIONAL_ALL, FLATTENED
 from tdmjax.settings.commands import MethodSettings
@@ -103,10 +109,16 @@ def map_forecasts(grid: _Grid, model: NumericModel, case: Case) -> Forecast:
 
 
 def _marginal(model: NumericModel, case: Case, z: Array) -> Array:
-    etas = jnp.stack([typical_eta(model, case), model.eta(z)])
-    typical, fitted = lax.map(lambda eta: predict_levels(model, case, eta), etas)
+    typical, fitted = _typical_and_fitted(model, case, model.eta(z))
     case = without_impossible_levels(model, case, typical)
-    return marginal_deviance(model, case, z, fitted, information(model, case, z))
+    own = marginal_deviance(model, case, z, fitted, information(model, case, z))
+    return own + scale_deviance(model, case)
+
+
+def _typical_and_fitted(model: NumericModel, case: Case, eta: Array) -> list[Predicted]:
+    """One compiled simulation serves both."""
+    both = lax.map(lambda x: at_levels(model, case, x), jnp.stack([jnp.zeros_like(eta), eta]))
+    return [jax.tree.map(itemgetter(row), both) for row in (0, 1)]
 
 
 def build(model: PopulationModel, settings: MethodSettings) -> Iterator[FlattenedMap]:
@@ -154,20 +166,25 @@ class Estimation:
     @property
     def columns(self) -> Columns:
         errors = (f"se_{name}" for name in self.etas)
-        per_fit = ("objective", "marginal", "prior_distance", *errors)
+        per_fit = ("objective", "marginal", "ofv", "prior_distance", *errors)
         return Columns(per_fit=per_fit, per_level=("pred", "ipred"))
 
     def __call__(self, model: NumericModel, case: Case) -> Forecast:
         fit = fit_map(model, case, self.flat_coef, self.optimizer)
-        etas = jnp.stack([jnp.zeros_like(fit.eta), fit.eta])
-        pred, ipred = lax.map(lambda eta: predict_levels(model, case, eta), etas)
+        pred, ipred = _typical_and_fitted(model, case, fit.eta)
         case = without_impossible_levels(model, case, pred)
         precision = information(model, case, fit.z, self.flat_coef)
-        marginal = marginal_deviance(model, case, fit.z, ipred, precision)
+        ofv = marginal_deviance(model, case, fit.z, ipred, precision)
         rows = model.cholesky[: len(self.etas)].reshape(-1, len(fit.z), *(1,) * case.fold.ndim)
         errors = [jnp.sqrt(dot(row, solve(precision, row + 0 * fit.z)[0])) for row in rows]
-        marginal = jnp.where(self.flat_coef == 1, marginal, jnp.nan)
-        values = [fit.objective, marginal, jnp.sqrt(dot(fit.z, fit.z)), *errors]
+        ofv = jnp.where(self.flat_coef == 1, ofv, jnp.nan)
+        values = [
+            fit.objective,
+            ofv + scale_deviance(model, case),
+            ofv,
+            jnp.sqrt(dot(fit.z, fit.z)),
+            *errors,
+        ]
         return Forecast(
             level=jnp.zeros_like(case.targets.time)[None],
             status=fit.status[None],
@@ -176,5 +193,5 @@ class Estimation:
             per_fit={
                 name: value[None] for name, value in zip(self.columns.per_fit, values, strict=True)
             },
-            per_level={"pred": pred[None], "ipred": ipred[None]},
+            per_level={"pred": pred.mean[None], "ipred": ipred.mean[None]},
         )

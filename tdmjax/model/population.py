@@ -8,17 +8,12 @@ import numpy as np
 
 from tdmjax.errors import InputError
 from tdmjax.model.program import Program
-
-DISPOSITION_PARAMETERS = ("CL", "V", "Q", "V2", "Q3", "V3")
-DOSE_PARAMETERS = ("F1", "F2", "ALAG1", "ALAG2")
-PARAMETERS = (*DISPOSITION_PARAMETERS, "KA", *DOSE_PARAMETERS)
-# The timeline must know how long a dose can go on arriving, so an individual's lag and
-# bioavailability are held to this multiple of their typical values.
-DOSE_PARAMETER_CAP = 50.0
+from tdmjax.model.structure import Structure
+from tdmjax.units import DrugUnits
+from tdmjax.vocabulary import AS_WRITTEN
 
 _BLOCK = 16_384  # records evaluated at once, so that intermediates stay small and in cache
-# Columns of an event table that the formulas of a NONMEM model often read.
-_NOT_COVARIATES = ("ID", "TIME", "AMT", "RATE", "DUR", "II", "CMT", "OCC")
+_NOT_COVARIATES = ("ID", "DV")
 _REMEDIES = {
     "FEMALE": "Add SEX as M or F, or FEMALE as 0 or 1",
     "SEX": "Formulas see sex as FEMALE, 0 or 1. Use that in the model",
@@ -29,47 +24,48 @@ _REMEDIES = {
 
 
 @dataclass(frozen=True)
-class Structure:
-    """All that a compiled kernel needs to know of a model. It holds none of the model's numbers.
-
-    Attributes
-    ----------
-    compartments : 1, 2 or 3, not counting the depot.
-    oral : whether there is a depot, emptied at rate KA.
-    dose_parameters : those of F1, F2, ALAG1 and ALAG2 that the model defines.
-    random : the PK parameters that depend on any eta.
-    names : the PK parameters, in the order of the program's results.
-    program : from terms and multipliers to the PK parameters.
-    """
-
-    compartments: int
-    oral: bool
-    dose_parameters: frozenset[str]
-    random: frozenset[str]
-    names: tuple[str, ...]
-    program: Program = field(repr=False)
-
-    def parameters(self, terms: Any, multipliers: Any, xp: Any) -> dict[str, Any]:
-        """Every PK parameter, from `terms[i]` and `multipliers[j]` = exp(eta_j).
-
-        They are arrays that broadcast together, and `xp` is numpy or jax.numpy.
-        """
-        read = {"term": terms.__getitem__, "multiplier": multipliers.__getitem__}
-        return dict(zip(self.names, self.program.run(read, xp), strict=True))
-
-
-@dataclass(frozen=True)
 class ResidualError:
     """The SD of a level around its prediction f, in mg/L unless `form` is "log".
 
     "summed-variances": sqrt(additive^2 + (proportional f)^2). "summed-sds": additive +
-    proportional f. "log": ln(level) has SD `log_sd` around ln f.
+    proportional f. "log": ln(level) has SD `log_sd` around ln f. Where the variance is a formula
+    that fits none of these, all three SDs are 0 and `form` only tells the scale.
     """
 
     additive_sd: float
     proportional_sd: float
     log_sd: float
     form: Literal["summed-variances", "summed-sds", "log"]
+
+    @property
+    def has_sds(self) -> bool:
+        return bool(self.additive_sd or self.proportional_sd or self.log_sd)
+
+
+class Carried(NamedTuple):
+    """What `previous` reads: the `program` gives each input of `keys` for the next record."""
+
+    keys: tuple[str, ...]
+    program: Program
+
+
+class Monitoring(NamedTuple):
+    """What is usual for a drug, in mg, mg/L and hours. None where its model does not say.
+
+    Attributes
+    ----------
+    margin : the error within which a forecast counts as accurate.
+    trough : the therapeutic range.
+    level : the size of a level, which tells the unit of a column that states none.
+    dose, interval, infusion : a regimen. The dose is for each kg of weight.
+    """
+
+    margin: float | None = None
+    trough: tuple[float, float] | None = None
+    level: float | None = None
+    dose: float | None = None
+    interval: float | None = None
+    infusion: float | None = None
 
 
 class Support(NamedTuple):
@@ -96,6 +92,14 @@ class PopulationModel:
     ranges : the model's population, as the lowest and highest covariate in its default unit.
     units : the unit that the formulas want of each covariate that is not standard, if stated.
     term_program : from covariates to terms, the largest sub-expressions that no eta touches.
+    thetas : the value of each named population parameter.
+    follows_nonmem : whether a control stream's conventions hold, which docs/nonmem.md lists.
+    interaction, laplace : as in NONMEM's $ESTIMATION.
+    output_column : the column that tells several measured quantities apart.
+    outputs : their names, where the file gives them.
+    sampled : the CMT that a level may have; empty if it may have any.
+    notices : what every result under this model should say of it.
+    stream : the control stream that it came from, which has its data rules.
     """
 
     name: str
@@ -115,15 +119,52 @@ class PopulationModel:
     ranges: Mapping[str, tuple[float, float]]
     units: Mapping[str, str]
     term_program: Program = field(repr=False)
+    carried: Carried | None = field(repr=False)
+    thetas: Mapping[str, float]
+    drug_units: DrugUnits
+    monitoring: Monitoring
+    follows_nonmem: bool
+    interaction: bool
+    laplace: bool
+    output_column: str | None
+    outputs: tuple[str, ...]
+    sampled: tuple[int, ...]
+    notices: tuple[str, ...] = ()
+    stream: Any = field(default=None, repr=False)
+
+    @property
+    def record_items(self) -> set[str]:
+        """What the formulas read of the records, such as AMT."""
+        programs = [self.term_program, *(self.carried or ())[1:]]
+        items = {name for program in programs for name in program.inputs("record")}
+        return items - set(self.carried.keys if self.carried else ())
+
+    @property
+    def has_baseline(self) -> bool:
+        """Whether a level can tell of the etas before any dose is given."""
+        equations = self.structure.equations
+        return bool(equations and equations.initial)
+
+    def evaluate(self, program: Program, columns: Mapping[str, Any]) -> list[Any]:
+        """A program that no eta touches. A record item that `columns` lacks is 0."""
+
+        def column(name: str) -> Any:
+            return columns.get(name, np.float64(0))
+
+        read = {"number": np.float64, "theta": lambda name: np.float64(self.thetas[name])}
+        with np.errstate(all="ignore"):
+            return program.run(read | {"covariate": column, "record": column}, np)
 
     def terms(self, covariates: Mapping[str, np.ndarray], size: int) -> np.ndarray:
         """The terms of `size` records, [term, size], from covariates in their default units.
 
         A record that lacks any covariate that the model needs has NaN in every term.
         """
+        given = {name + AS_WRITTEN: x for name, x in covariates.items()} | dict(covariates)
+        read = [*self.term_program.inputs("covariate"), *self.term_program.inputs("record")]
         columns = {
-            name: np.broadcast_to(np.asarray(covariates[name], np.float64), size)
-            for name in self.covariates
+            name: np.broadcast_to(np.asarray(given[name], np.float64), size)
+            for name in (*self.covariates, *filter(given.__contains__, read))
         }
         terms = np.empty((len(self.term_program.results), size))
         for start in range(0, size, _BLOCK):
@@ -132,12 +173,10 @@ class PopulationModel:
         return terms
 
     def _fill(self, terms: np.ndarray, columns: Mapping[str, np.ndarray]) -> None:
-        with np.errstate(all="ignore"):
-            values = self.term_program.run({"number": np.float64, "covariate": columns.get}, np)
-        for row, value in zip(terms, values, strict=True):
+        for row, value in zip(terms, self.evaluate(self.term_program, columns), strict=True):
             row[:] = value
-        for column in columns.values():
-            terms[:, np.isnan(column)] = np.nan
+        for name in self.covariates:
+            terms[:, np.isnan(columns[name])] = np.nan
 
     def outside_population(self, covariates: Mapping[str, np.ndarray]) -> np.ndarray:
         """Whether each record has a covariate outside its range. An unknown value is not outside.
@@ -163,6 +202,6 @@ class PopulationModel:
                 "Copy it into a column of another name, and use that name in the model."
             )
         return (
-            f"column {name}: absent, and the model {self.name} needs it. "
+            f"column {name.removesuffix(AS_WRITTEN)}: absent, and the model {self.name} needs it. "
             f"{_REMEDIES.get(name, 'Add it')}, or choose another model."
         )

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,18 +24,11 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "divide": operator.truediv,
     "power": operator.pow,
     "negative": operator.neg,
+    "positive": operator.pos,
 }
-_TESTS = {
-    "less",
-    "less_equal",
-    "greater",
-    "greater_equal",
-    "equal",
-    "not_equal",
-    "logical_and",
-    "logical_or",
-    "logical_not",
-}
+COMPARISONS = {"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"}
+TESTS = {*COMPARISONS, "logical_and", "logical_or", "logical_not"}
+_SPECIAL = {"gammaln", "digamma", "ndtr"}
 
 
 class Operation(NamedTuple):
@@ -78,18 +72,22 @@ class Program:
         values: list[Any] = []
         for operation, operands, key in self.steps:
             arguments = [values[i] for i in operands]
-            values.append(_apply(operation, arguments, xp) if operands else read[operation](key))
+            values.append(apply(operation, arguments, xp) if operands else read[operation](key))
         return [values[i] for i in self.results]
 
 
-def _apply(operation: str, arguments: list[Any], xp: Any) -> Any:
+def apply(operation: str, arguments: list[Any], xp: Any) -> Any:
     """One operation. Tests give 0 or 1, and an undefined input never becomes an answer."""
     if operation in _ARITHMETIC:
         return _ARITHMETIC[operation](*arguments)
     if operation == "where":
         test, if_true, if_false = arguments
         return xp.where(xp.isnan(test), xp.nan, xp.where(test != 0, if_true, if_false))
+    if operation in _SPECIAL:
+        return getattr(
+            import_module("scipy.special" if xp is np else "jax.scipy.special"), operation
+        )(*arguments)
     value = getattr(xp, operation)(*arguments)
-    if operation in _TESTS:
+    if operation in TESTS:
         return xp.where(xp.isnan(arguments[0]) | xp.isnan(arguments[-1]), xp.nan, value)
     return value

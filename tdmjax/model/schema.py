@@ -2,22 +2,36 @@
 
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from tdmjax.errors import InputError
 from tdmjax.model.formula import suggestion
 from tdmjax.model.population import Support
+from tdmjax.model.structure import PERIPHERALS
+from tdmjax.units import DrugUnits
 
-MAX_LINES = 200
+MAX_LINES, MAX_STATES = 1_000, 30
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Spread = Annotated[Finite, Field(ge=0)]
 Positive = Annotated[Finite, Field(gt=0)]
 _SMALLEST_EIGENVALUE = 1e-10  # of the correlation matrix; below it the inverse is mostly rounding
 _PROBABILITY = "probability"
+# The lines that may stand for clearance and for the central volume in a model of equations.
+_ROLES = {"CL": ("CL", "VMAX", "VM"), "V": ("V", "VC", "V1", "V2")}
+Range = Annotated[list[Spread], Field(min_length=2, max_length=2)]
 
 
 class _Table(BaseModel):
@@ -29,15 +43,84 @@ class CovariateTable(_Table):
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
 
 
+class ThetaTable(_Table):
+    """A named population parameter."""
+
+    value: Finite
+    lower: float = -np.inf
+    upper: float = np.inf
+    fixed: bool = False
+
+
+class UnitsTable(_Table):
+    dose: str | None = None
+    level: str | None = None
+    time: str | None = None
+
+
+class DosingTable(_Table):
+    """Where doses go and how. `duration` and `rate` have a formula for each compartment named."""
+
+    default: str | None = None
+    central: str | None = None
+    transits: Annotated[int, Field(ge=0, le=20)] = 0
+    transit_rate: Any = None
+    duration: dict[str, Any] = {}
+    rate: dict[str, Any] = {}
+
+
+class MonitoringTable(_Table):
+    """What is usual for the drug, in the file's units."""
+
+    margin: Spread | None = None
+    trough: Range | None = None
+    level: Positive | None = None
+    dose: Positive | None = None
+    interval: Positive | None = None
+    infusion: Spread | None = None
+
+
+class EstimationTable(_Table):
+    """NONMEM's choices of objective. `fixed` lists keys of the tables of variances."""
+
+    interaction: bool = True
+    laplace: bool = False
+    fixed: list[str] = []
+    same: list[list[str]] = []
+
+
+def _spread_or_formula(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    return value if isinstance(value, str) else check(value)
+
+
+ErrorSize = Annotated[Spread, WrapValidator(_spread_or_formula)]
+
+
 class ErrorTable(_Table):
-    additive_sd: Spread = 0.0
-    proportional_sd: Spread = 0.0
-    log_sd: Spread = 0.0
+    additive_sd: ErrorSize = 0.0
+    proportional_sd: ErrorSize = 0.0
+    log_sd: ErrorSize = 0.0
+    variance: ErrorSize = 0.0
     form: Literal["summed-variances", "summed-sds", "log"] | None = None
+
+    @property
+    def is_log(self) -> bool:
+        return self.form == "log" or bool(self.log_sd)
+
+
+class OutputTable(ErrorTable):
+    """A measured quantity. Without an error of its own it has that of `[error]`."""
+
+    prediction: Any = None
 
 
 PROSE = {"name", "drug", "source", "population", "confirmation", "notes"}
 """The keys of a model file that change no number."""
+
+
+def _as_table(key: str) -> Any:
+    """A plain value stands for a table with that one key."""
+    return lambda value: value if isinstance(value, dict) else {key: value}
 
 
 class ModelFile(_Table):
@@ -47,15 +130,104 @@ class ModelFile(_Table):
     population: str = ""
     confirmation: str = ""
     notes: str = ""
+    conventions: Literal["tdmjax", "nonmem"] = "tdmjax"
+    closed_form: bool = True
+    output_column: str | None = None
+    sampled: list[int] | None = None
+    declared: UnitsTable = Field(UnitsTable(), alias="units")
     covariates: dict[str, CovariateTable] = {}
+    thetas: dict[str, Annotated[ThetaTable, BeforeValidator(_as_table("value"))]] = {}
     parameters: Annotated[dict[str, Any], Field(max_length=MAX_LINES)]
     variances: dict[str, Finite]
     occasion_variances: dict[str, Finite] = {}
     support: dict[str, list[Positive]] | None = None
-    error: ErrorTable
+    equations: Annotated[dict[str, Any], Field(max_length=MAX_STATES)] = {}
+    initial: dict[str, Any] = {}
+    dosing: DosingTable = DosingTable()
+    outputs: dict[str, Annotated[OutputTable, BeforeValidator(_as_table("prediction"))]] = {}
+    error: ErrorTable | None = None
+    estimation: EstimationTable = EstimationTable()
+    monitoring: MonitoringTable = MonitoringTable()
+
+    @property
+    def follows_nonmem(self) -> bool:
+        return self.conventions == "nonmem"
+
+    @cached_property
+    def units(self) -> DrugUnits:
+        usual = DrugUnits("", "", "") if self.follows_nonmem else DrugUnits()
+        return DrugUnits(**vars(usual) | self.declared.model_dump(exclude_none=True))
+
+    @cached_property
+    def etas(self) -> tuple[str, ...]:
+        return eta_names(self.variances, self.occasion_variances)
+
+    @cached_property
+    def values(self) -> dict[str, float]:
+        """Of each theta, and of each covariance of two etas, whose names are in rising order."""
+        omega, etas = covariance_matrix(self.variances, self.etas), list(enumerate(self.etas))
+        pairs = {f"{a},{b}": float(omega[i, j]) for i, a in etas for j, b in etas if a <= b}
+        return pairs | {name: theta.value for name, theta in self.thetas.items()}
+
+    @cached_property
+    def compartments(self) -> list[str]:
+        """Their names, in the order of CMT."""
+        if self.equations:
+            return list(self.equations)
+        flows = (flow in self.parameters for flow, _ in PERIPHERALS)
+        present = ["KA" in self.parameters, True, *flows]
+        names = ("depot", "central", "peripheral", "peripheral2")
+        return [name for name, is_there in zip(names, present, strict=True) if is_there]
+
+    @property
+    def states(self) -> list[str]:
+        """The compartments that formulas can read. Elsewhere such a name is a cohort's column."""
+        return self.compartments if self.equations or self.outputs else []
+
+    @property
+    def central(self) -> int:
+        return self._number(self.dosing.central or "central")
+
+    @property
+    def default_compartment(self) -> int:
+        return self._number(self.dosing.default)
+
+    def _number(self, name: str | None) -> int:
+        return self.compartments.index(name) + 1 if name in self.compartments else 1
+
+    @cached_property
+    def roles(self) -> dict[str, str]:
+        """For the lines that a filter or a simulated drift may scale: CL or V."""
+        if not self.equations:
+            return {"CL": "CL", "V": "V"}
+        lines = {name.upper(): name for name in sorted(self.parameters, reverse=True)}
+        found = {role: [lines[x] for x in names if x in lines] for role, names in _ROLES.items()}
+        return {names[0]: role for role, names in found.items() if names}
+
+    @cached_property
+    def errors(self) -> dict[str, ErrorTable | None]:
+        """That of each output, by the title of the table that gives it."""
+        own = {
+            name: x.model_fields_set != {"prediction"} and x.model_fields_set
+            for name, x in self.outputs.items()
+        }
+        tables = {
+            f"outputs.{name}": x if own[name] else self.error for name, x in self.outputs.items()
+        }
+        return tables or {"error": self.error}
 
 
-_TABLES: dict[str, type[_Table]] = {"covariates": CovariateTable, "error": ErrorTable}
+_TABLES: dict[str, type[_Table]] = {
+    "covariates": CovariateTable,
+    "thetas": ThetaTable,
+    "units": UnitsTable,
+    "dosing": DosingTable,
+    "outputs": OutputTable,
+    "error": ErrorTable,
+    "estimation": EstimationTable,
+    "monitoring": MonitoringTable,
+}
+MISSING = "missing. A model needs name, [parameters], [variances] and [error]."
 
 
 def read_tables(text: str, source: str) -> ModelFile:
@@ -79,17 +251,18 @@ def _explain(found: Any) -> str:
     match found["type"]:
         case "extra_forbidden":
             table = _TABLES[first] if rest else ModelFile
-            return f"{place}: unknown key. {suggestion(found['loc'][-1], table.model_fields)}"
+            keys = [field.alias or name for name, field in table.model_fields.items()]
+            return f"{place}: unknown key. {suggestion(found['loc'][-1], keys)}"
         case "missing":
-            return f"{place}: missing. A model needs name, [parameters], [variances] and [error]."
+            return f"{place}: missing. Give it a number." if rest else f"{place}: {MISSING}"
         case "model_type" if rest:
             return (
                 f'{place}: not a table. Write {rest[0]} = {{ unit = "...", range = [low, high] }}.'
             )
         case "model_type" | "dict_type":
             return f"{place}: not a table. Write [{first}] on a line, with its keys below."
-        case "too_long" if first == "parameters":
-            return f"[parameters]: over {MAX_LINES} lines. Simplify the model."
+        case "too_long" if not rest:
+            return f"[{first}]: over {found['ctx']['max_length']:,} lines. Simplify the model."
     return f"{place}: {found['msg']}."
 
 

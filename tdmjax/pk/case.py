@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
-Parameters = Mapping[str, Array]
+Parameters = Mapping[str, Any]
+"""PK parameters by name. A model with formulas adds its `constants`, the `time`, and the parameters
+of any `overlapping` doses.
+"""
 
 
 class Amounts(NamedTuple):
-    """Drug (mg) in the central compartment and then each peripheral one, and in the depot."""
+    """Drug (mg) in the central compartment and then each other one, and in a closed form's depot."""
 
     body: tuple[Array, ...]
     depot: Array | None
@@ -30,8 +33,11 @@ class Steps(NamedTuple):
     terms : the model's eta-free terms, from the covariates that hold during the step.
     covariates : those that the method asked for, by the same timing rule.
     bolus, rate, duration : the step's dose in mg, or in mg/h and hours.
+    compartment : the CMT that it enters; None where all enter the model's default one.
+    modelled : a code of RATE, where the model gives the rate or duration of what is in `bolus`.
+    time : hours from the start of the course to that of the step.
     iov_occasion : the occasion, from 0, whose random effects apply.
-    dose_terms, dose_iov_occasion : those of the dose's own time, for F and ALAG.
+    dose_terms, dose_iov_occasion : those of the dose's own time, for its dose parameters.
     fixed_rate : whether bioavailability changes the duration rather than the rate.
     unknown_gap : whether the step is a reset at which time restarts, after a gap of unknown length.
 
@@ -47,13 +53,16 @@ class Steps(NamedTuple):
     duration: Float[Array, "*#step"]
     superposed: Bool[Array, "*#step"]
     steady: Bool[Array, "*#step"] | None = None
-    to_depot: Bool[Array, "*#step"] | None = None
+    compartment: Int[Array, "*#step"] | None = None
     iov_occasion: Int[Array, "*#step"] | None = None
     dose_terms: tuple[Float[Array, "*#step"], ...] | None = None
     dose_iov_occasion: Int[Array, "*#step"] | None = None
     fixed_rate: Bool[Array, "*#step"] | None = None
     opens: Bool[Array, "*#step"] | None = None
     unknown_gap: Bool[Array, "*#step"] | None = None
+    modelled: Int[Array, "*#step"] | None = None
+    time: Float[Array, "*#step"] | None = None
+    overlapping: tuple["Steps", ...] = ()
 
 
 class Samples(NamedTuple):
@@ -100,6 +109,7 @@ class Levels(NamedTuple):
     used : whether the scheme lets the fit see this level.
     weight : what the level counts for: 1, or less for an old one under a half-life.
     occasions_ago : 0 for the occasion before the forecast, 1 for the one before that, and so on.
+    variance : that of the typical patient, where a fit is without interaction.
     """
 
     samples: Samples
@@ -109,6 +119,7 @@ class Levels(NamedTuple):
     weight: Float[Array, "level ..."]
     occasions_ago: Int[Array, "level ..."]
     dose: LastDose
+    variance: Float[Array, "level ..."] | None = None
 
 
 class Case(NamedTuple):

@@ -7,8 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tdmjax.model.population import PopulationModel
+from tdmjax.model.structure import DOSE_PARAMETER, Structure
 from tdmjax.runs import Index, run_starts, spread
-from tdmjax.vocabulary import DOSE, INTRAVENOUS, LEVEL, RESET, RESET_AND_DOSE
+from tdmjax.vocabulary import (
+    DOSE,
+    INTRAVENOUS,
+    LEVEL,
+    MODELLED_DURATION,
+    MODELLED_RATE,
+    RESET,
+    RESET_AND_DOSE,
+)
 
 # Times are compared as whole ticks, so that 0.3 + 7.9 and 8.2 are the same instant.
 TICKS_PER_HOUR = 10_000_000
@@ -29,9 +39,11 @@ class Records(NamedTuple):
     ss: np.ndarray
     cmt: np.ndarray
 
-    def to_depot(self, oral: bool) -> np.ndarray | None:
-        """Whether each dose enters the depot, as all do but CMT 2 and IV; None with no depot."""
-        return (self.cmt != 2) & (self.cmt != INTRAVENOUS) if oral else None
+    def compartments(self, structure: Structure) -> np.ndarray:
+        """The CMT of each record: by its number, its route, or else the model's default."""
+        is_central = (self.cmt == INTRAVENOUS) | ((self.cmt == 0) & (self.evid == LEVEL))
+        default = np.where(is_central, np.int8(structure.central), np.int8(structure.dosed[0]))
+        return np.where(self.cmt > 0, self.cmt, default)
 
 
 @dataclass(frozen=True)
@@ -167,16 +179,44 @@ def infusion_hours(records: Records) -> np.ndarray:
         return np.where(records.rate > 0, records.amt / records.rate, records.dur)
 
 
+def modelled_input(records: Records, model: PopulationModel) -> np.ndarray:
+    """For each record, the code of RATE that leaves its rate or duration to the model, or 0.
+
+    Under NONMEM's conventions the record must ask for that. Otherwise any bolus gets it.
+    """
+    codes = np.minimum(records.rate, 0).astype(np.int8)
+    if not model.follows_nonmem:
+        is_bolus, into = (
+            (records.rate == 0) & (records.dur == 0),
+            records.compartments(model.structure),
+        )
+        for kind, code in (("D", MODELLED_DURATION), ("R", MODELLED_RATE)):
+            codes[
+                is_bolus & np.isin(into, [int(x[1:]) for x in model.structure.of_doses(kind)])
+            ] = code
+    return codes
+
+
 def hours_to_enter(
-    records: Records, parameters: Mapping[str, np.ndarray], oral: bool
+    records: Records, parameters: Mapping[str, np.ndarray], model: PopulationModel
 ) -> np.ndarray:
     """From each record to when all its dose is in. F stretches an infusion of a given rate."""
-    to_depot = records.to_depot(oral)
-    share = np.where(records.rate > 0, by_compartment(parameters, "F", to_depot, 1.0, np), 1.0)
-    return by_compartment(parameters, "ALAG", to_depot, 0.0, np) + infusion_hours(records) * share
+    into, modelled = records.compartments(model.structure), modelled_input(records, model)
+    share = by_compartment(parameters, "F", into, 1.0, np)
+    hours = infusion_hours(records) * np.where(records.rate > 0, share, 1.0)
+    if modelled.any():
+        rate, duration = (by_compartment(parameters, kind, into, 0.0, np) for kind in "RD")
+        at_rate = records.amt * share / np.where(rate > 0, rate, np.inf)
+        hours = np.select([modelled == MODELLED_RATE, modelled < 0], [at_rate, duration], hours)
+    return by_compartment(parameters, "ALAG", into, 0.0, np) + hours
 
 
-def by_compartment(values: Any, name: str, to_depot: Any, absent: float, xp: Any) -> Any:
-    """F or ALAG of the compartment that a dose enters. A depot is 1, which makes central 2."""
-    first = values.get(f"{name}1", absent)
-    return first if to_depot is None else xp.where(to_depot, first, values.get(f"{name}2", absent))
+def by_compartment(values: Any, kind: str, compartment: Any, absent: float, xp: Any) -> Any:
+    """F, ALAG, D or R of the compartment that a dose enters. With None, there is only the first."""
+    if compartment is None:
+        return values.get(f"{kind}1", absent)
+    chosen = absent
+    for name, value in values.items():
+        if (found := DOSE_PARAMETER.fullmatch(name)) and found[1] == kind:
+            chosen = xp.where(compartment == int(found[2]), value, chosen)
+    return chosen

@@ -5,11 +5,12 @@ Nothing here loads JAX, since `check` builds timelines too.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from tdmjax.model.population import Structure
+from tdmjax.model.program import Program
+from tdmjax.model.structure import PERIPHERALS, Equations, Structure
 from tdmjax.pk.events import TICKS_PER_HOUR, Events, Records
 from tdmjax.runs import Index
 
@@ -27,10 +28,11 @@ FOREVER = 1e30
 """The span of a reset, in hours."""
 
 UNDOSED = -1
-PERIPHERALS = (("Q", "V2"), ("Q3", "V3"))
 
 MOST_STEPS = 1_000_000
 """In one course. Each dose has a step for every event that comes while it may be going in."""
+MOST_OVERLAPPING = 32
+"""Doses that may be going in at once, where they cannot be superposed."""
 
 
 class TooManySteps(Exception):
@@ -52,6 +54,7 @@ class Timeline(NamedTuple):
     opens : whether it is the first step of its dose.
     superposed : whether it only adds its dose.
     steady : whether it has been repeated for ever.
+    overlapping : the same steps with further doses, where those cannot have steps of their own.
     """
 
     event: Index
@@ -61,12 +64,14 @@ class Timeline(NamedTuple):
     opens: np.ndarray
     superposed: np.ndarray
     steady: np.ndarray
+    overlapping: tuple["Timeline", ...] = ()
 
 
 class Kinetics(Protocol):
-    """Drug amounts over time. Only `linear` kinetics may add up the effects of separate doses."""
+    """Drug amounts over time. Only `linear` kinetics may add up the levels of separate doses."""
 
-    linear: ClassVar[bool]
+    @property
+    def linear(self) -> bool: ...
 
     def timeline(
         self, records: Records, events: Events, reach: np.ndarray, inert: np.ndarray
@@ -95,8 +100,11 @@ class LinearKinetics:
 
     compartments: int
     oral: bool
+    prediction: Program | None = None
 
-    linear: ClassVar[bool] = True
+    @property
+    def linear(self) -> bool:
+        return self.prediction is None
 
     def timeline(
         self, records: Records, events: Events, reach: np.ndarray, inert: np.ndarray
@@ -116,7 +124,11 @@ class LinearKinetics:
         return advance(amounts, step, parameters)
 
     def observe(self, amounts: "Amounts", parameters: "Parameters") -> "Array":
-        return amounts.body[0] / parameters["V"]
+        return _observed(self.prediction, by_number(self.numbers, amounts), parameters)
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        return (*range(1 + self.oral, 1 + self.oral + self.compartments), *[1][: self.oral])
 
     def time_constant(self, parameters: Mapping[str, np.ndarray]) -> np.ndarray | float:
         """The sum of those of all modes, which is Vss / CL + V2 / Q + V3 / Q3 + 1 / KA."""
@@ -126,5 +138,75 @@ class LinearKinetics:
         return hours
 
 
+@dataclass(frozen=True)
+class OdeKinetics:
+    """Any number of compartments, by a solver with error control. Its fields are `Structure`'s."""
+
+    numbers: tuple[int, ...]
+    dosed: tuple[int, ...]
+    equations: Equations
+    prediction: Program | None
+
+    linear: ClassVar[bool] = False
+
+    @property
+    def measured(self) -> tuple[int, ...]:
+        """The compartments whose amounts a level may show."""
+        return self.prediction.inputs("state") if self.prediction else self.numbers[:1]
+
+    def timeline(
+        self, records: Records, events: Events, reach: np.ndarray, inert: np.ndarray
+    ) -> Timeline:
+        from tdmjax.pk.ode.timeline import build_timeline
+
+        return build_timeline(records, events, reach, inert, self.equations.initial is not None)
+
+    def init(self, shape: tuple[int, ...]) -> "Amounts":
+        from tdmjax.pk.linear.solution import no_drug
+
+        return no_drug(len(self.numbers), False, shape)
+
+    def advance(self, amounts: "Amounts", step: "Steps", parameters: "Parameters") -> "Amounts":
+        from tdmjax.pk.ode.solution import advance
+
+        return advance(self, amounts, step, parameters)
+
+    def observe(self, amounts: "Amounts", parameters: "Parameters") -> "Array":
+        return _observed(self.prediction, by_number(self.numbers, amounts), parameters)
+
+    def time_constant(self, parameters: Mapping[str, np.ndarray]) -> np.ndarray | float:
+        return np.inf
+
+
 def kinetics_of(structure: Structure) -> Kinetics:
-    return LinearKinetics(structure.compartments, structure.oral)
+    if structure.equations is None:
+        return LinearKinetics(structure.compartments, structure.oral, structure.prediction)
+    return OdeKinetics(
+        structure.numbers, structure.dosed, structure.equations, structure.prediction
+    )
+
+
+def by_number(numbers: tuple[int, ...], amounts: "Amounts") -> dict[Any, "Array"]:
+    """Each amount by its CMT, the central one first."""
+    return dict(zip(numbers, (*amounts.body, amounts.depot), strict=False))  # type: ignore[arg-type]
+
+
+def evaluate(
+    program: Program, parameters: "Parameters", moving: Mapping[Any, Any], xp: Any
+) -> list[Any]:
+    """A program of the `constants` among `parameters`. `moving` has the amounts, and any times."""
+    times = {"time": parameters["time"]} | dict(moving)
+    read = {"number": float, "constant": parameters["constants"].__getitem__, "state": moving.get}
+    return program.run(read | {x: lambda _, x=x: times[x] for x in ("time", "midpoint")}, xp)
+
+
+def _observed(
+    prediction: Program | None, amounts: dict[Any, "Array"], parameters: "Parameters"
+) -> "Array":
+    central = next(iter(amounts.values()))
+    if prediction is None:
+        return central / parameters["V"]
+    import jax.numpy as jnp
+
+    # Where the solver has failed, a formula's guard against 0 must not make a number of it.
+    return evaluate(prediction, parameters, amounts, jnp)[0] + 0 * central

@@ -1,7 +1,7 @@
 """A population model as compiled code sees it, with its prior and its residual error."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,17 @@ from jax.scipy.special import log_ndtr
 from jaxtyping import Array, Float
 from numpy.random import Generator
 
-from tdmjax.model.population import PopulationModel, Structure
+from tdmjax.model.population import PopulationModel
+from tdmjax.model.structure import Structure
 from tdmjax.pk.kinetics import Kinetics, kinetics_of
 from tdmjax.pk.small_algebra import FEW_ETAS, dot
+
+
+class Predicted(NamedTuple):
+    """Levels in mg/L, and their variance on the error scale if the model's SDs do not give it."""
+
+    mean: Float[Array, "*level"]
+    variance: Float[Array, "*level"] | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -29,6 +37,8 @@ class NumericModel:
     ----------
     cholesky : lower triangular, with eta = cholesky @ z for a standard normal z.
     likelihood : whether the objective has its ln(variance) term: 1 or 0.
+    interaction : whether a MAP fit moves the residual variance with the etas.
+    laplace : whether the marginal likelihood takes the exact Hessian, and not its expectation.
     """
 
     cholesky: Float[Array, "eta eta"]
@@ -40,6 +50,8 @@ class NumericModel:
     error_form: str = field(metadata={"static": True})
     n_etas: int = field(metadata={"static": True})
     occasion_etas: tuple[int, ...] = field(metadata={"static": True})
+    interaction: bool = field(default=True, metadata={"static": True})
+    laplace: bool = field(default=False, metadata={"static": True})
 
     @property
     def kinetics(self) -> Kinetics:
@@ -73,6 +85,8 @@ def numeric_model(
         error_form=error.form,
         n_etas=len(between),
         occasion_etas=tuple(varying.tolist()),
+        interaction=model.interaction,
+        laplace=model.laplace,
     )
 
 
@@ -115,31 +129,35 @@ def variance(model: NumericModel, prediction: Array) -> Array:
     return model.additive_sd**2 + (model.proportional_sd * prediction) ** 2
 
 
-def measured_level(model: NumericModel, true: Array, score: Array, scale: float = 1.0) -> Array:
+def variance_of(model: NumericModel, predicted: Predicted) -> Array:
+    return variance(model, predicted.mean) if predicted.variance is None else predicted.variance
+
+
+def measured_level(model: NumericModel, true: Predicted, score: Array, scale: float = 1.0) -> Array:
     """The level whose error lies at this standard normal `score`, its SD multiplied by `scale`."""
-    error = score * scale * jnp.sqrt(variance(model, true))
-    return from_error_scale(model, on_error_scale(model, true) + error)
+    error = score * scale * jnp.sqrt(variance_of(model, true))
+    return from_error_scale(model, on_error_scale(model, true.mean) + error)
 
 
-def deviance(model: NumericModel, prediction: Array, level: Array, cens: Array | None) -> Array:
+def deviance(model: NumericModel, predicted: Predicted, level: Array, cens: Array | None) -> Array:
     """Minus twice a level's log-likelihood, without the 2 pi: (y - f)^2 / v + ln v.
 
     A censored level gives -2 ln P(beyond the limit), which is Beal's M3 method.
     """
-    residual = on_error_scale(model, level) - on_error_scale(model, prediction)
-    spread = variance(model, prediction)
+    residual = on_error_scale(model, level) - on_error_scale(model, predicted.mean)
+    spread = variance_of(model, predicted)
     measured = residual**2 * (1 / spread) + model.likelihood * jnp.log(spread)
     if cens is None:
         return measured
     return jnp.where(cens == 0, measured, -2 * log_ndtr(cens * residual / jnp.sqrt(spread)))
 
 
-def has_likelihood(model: NumericModel, typical: Array, level: Array) -> Array:
+def has_likelihood(model: NumericModel, typical: Predicted, level: Array) -> Array:
     """False for a level that no random effects can explain.
 
     That is one drawn before any drug arrives, unless the error has an additive part, and a level
-    of 0 under log-normal error.
+    of 0 under log-normal error. Where a solver failed the level stays, so that its fit fails too.
     """
-    if model.error_form == "log":
-        return (typical > 0) & (level > 0)
-    return variance(model, typical) > 0
+    spread = variance_of(model, typical)
+    sound = jnp.isnan(typical.mean) | ((spread > 0) & (spread < jnp.inf))
+    return sound & ~(typical.mean <= 0) & (level > 0) if model.error_form == "log" else sound

@@ -1,6 +1,6 @@
 """Concentrations along a case's history, for given random effects."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from tdmjax.model.population import DOSE_PARAMETER_CAP, DOSE_PARAMETERS
+from tdmjax.model.structure import DOSE_PARAMETER_CAP, inputs
 from tdmjax.pk.case import Amounts, Case, Parameters, Samples, Steps
-from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.small_algebra import FEW_ETAS, preaccumulated, row_at
+from tdmjax.pk.kinetics import by_number, evaluate
+from tdmjax.pk.numeric_model import NumericModel, Predicted
+from tdmjax.pk.small_algebra import FEW_ETAS, fusion_barrier, preaccumulated, row_at
 
 State = TypeVar("State")
 Step = TypeVar("Step")
@@ -73,21 +74,52 @@ def _row(field: Array, index: Array) -> Array:
 
 
 def individual_parameters(
-    model: NumericModel, multipliers: Float[Array, "eta ..."], at: Steps | Samples
+    model: NumericModel,
+    multipliers: Float[Array, "eta ..."],
+    at: Steps | Samples,
+    factors: Mapping[str, Any] | None = None,
 ) -> Parameters:
-    """PK parameters during one step or at one sample, given `multipliers` = exp(eta)."""
-    parameters = model.structure.parameters(at.terms, _on(model, multipliers, at.iov_occasion), jnp)
-    if isinstance(at, Samples) or at.dose_terms is None:
+    """PK parameters during one step or at one sample, given `multipliers` = exp(eta).
+
+    `factors` may multiply CL and V.
+    """
+    structure, own = model.structure, _on(model, multipliers, at.iov_occasion)
+    time = 0.0 if at.time is None else at.time
+    parameters = structure.parameters(at.terms, own, jnp, time, factors)
+    if structure.constants and (structure.equations or isinstance(at, Samples)):
+        constants = structure.constants.run(inputs(at.terms, own, factors), jnp)
+        parameters |= {"constants": fusion_barrier(constants), "time": time}
+    if isinstance(at, Samples):
         return parameters
-    own = model.structure.parameters(
-        at.dose_terms, _on(model, multipliers, at.dose_iov_occasion), jnp
+    if at.overlapping:
+        parameters["overlapping"] = [_of_dose(model, multipliers, x, time) for x in at.overlapping]
+    return parameters | _of_dose(model, multipliers, at, time)
+
+
+def _of_dose(model: NumericModel, multipliers: Array, step: Steps, time: Any) -> dict[str, Array]:
+    """The dose parameters, as they were when the step's dose was given."""
+    if step.dose_terms is None:
+        return {}
+    structure, given_at = model.structure, time - step.since
+    own, typical = (
+        structure.parameters(step.dose_terms, values, jnp, given_at)
+        for values in (_on(model, multipliers, step.dose_iov_occasion), [1.0] * model.n_etas)
     )
-    typical = model.structure.parameters(at.dose_terms, [1.0] * model.n_etas, jnp)
-    return parameters | {
-        name: jnp.minimum(own[name], DOSE_PARAMETER_CAP * typical[name])
-        for name in DOSE_PARAMETERS
-        if name in own
+    return {
+        name: jnp.maximum(own[name], typical[name] / DOSE_PARAMETER_CAP)
+        if name.startswith("R")
+        else jnp.minimum(own[name], DOSE_PARAMETER_CAP * typical[name])
+        for name in sorted(structure.dose_parameters)
     }
+
+
+def predicted_level(model: NumericModel, amounts: Amounts, parameters: Parameters) -> Predicted:
+    """What a level would be, from the amounts and the parameters at its sample."""
+    mean, structure = model.kinetics.observe(amounts, parameters), model.structure
+    if structure.variance is None:
+        return Predicted(mean)
+    moving = by_number(structure.numbers, amounts)
+    return Predicted(mean, evaluate(structure.variance, parameters, moving, jnp)[0] + 0 * mean)
 
 
 def _on(model: NumericModel, multipliers: Array, iov_occasion: Array | None) -> list[Array]:
@@ -114,7 +146,7 @@ def advance_individual(
     model: NumericModel, multipliers: Array, old: Amounts, step: Steps
 ) -> Amounts:
     advance = model.kinetics.advance
-    if len(multipliers) > FEW_ETAS:
+    if len(multipliers) > FEW_ETAS and (model.occasion_etas or not model.structure.equations):
         advance = preaccumulated(advance)
     return advance(old, step, individual_parameters(model, multipliers, step))
 
@@ -123,22 +155,27 @@ def concentrations(
     model: NumericModel, steps: Steps, samples: Samples, eta: Float[Array, "eta ..."]
 ) -> Float[Array, "sample ..."]:
     """The concentration (mg/L) at each sample."""
-    return simulate(model, steps, samples, eta)[1]
+    return simulate(model, steps, samples, eta)[1].mean
 
 
 def simulate(
     model: NumericModel, steps: Steps, samples: Samples, eta: Float[Array, "eta ..."]
-) -> tuple[Amounts, Float[Array, "sample ..."]]:
-    """The amounts at the last sample, and the concentration at each."""
+) -> tuple[Amounts, Predicted]:
+    """The amounts at the last sample, and what is predicted at each."""
     multipliers = jnp.exp(eta)
 
-    def on_sample(amounts: Amounts, sample: Samples) -> tuple[Amounts, Array]:
+    def on_sample(amounts: Amounts, sample: Samples) -> tuple[Amounts, Predicted]:
         parameters = individual_parameters(model, multipliers, sample)
-        return amounts, model.kinetics.observe(amounts, parameters)
+        return amounts, predicted_level(model, amounts, parameters)
 
     amounts = model.kinetics.init(jnp.broadcast_shapes(eta.shape[1:], steps.span.shape[1:]))
     on_step = partial(advance_individual, model, multipliers)
     return walk(amounts, steps, samples.stop, samples, on_step, on_sample)
+
+
+def at_levels(model: NumericModel, case: Case, eta: Array) -> Predicted:
+    """What is predicted of each of the case's measured levels."""
+    return simulate(model, case.steps, case.levels.samples, eta)[1]
 
 
 def predict_levels(model: NumericModel, case: Case, eta: Array) -> Float[Array, "level ..."]:

@@ -115,19 +115,25 @@ def _step(
         "duration": schedule.infusion,
         "superposed": doses_ago > 0,
         "steady": steady or None,
-        "to_depot": schedule.to_depot,
+        "compartment": _compartment(schedule),
         "fixed_rate": False if parameters.keys() & {"F1", "F2"} else None,
         "opens": doses_ago == 0 if _lags(parameters) else None,
     }
     return Steps((), {}, **fields)
 
 
+def _compartment(schedule: Schedule) -> Array | None:
+    return None if schedule.to_depot is None else jnp.where(schedule.to_depot, 1, 2)
+
+
 def _bioavailability(parameters: Parameters, schedule: Schedule) -> Array:
-    return by_compartment(parameters, "F", schedule.to_depot, 1.0, jnp)
+    return by_compartment(parameters, "F", _compartment(schedule), 1.0, jnp)
 
 
 def _lag(parameters: Parameters, schedule: Schedule) -> Array:
-    return by_compartment(_with_lag_held(parameters, schedule), "ALAG", schedule.to_depot, 0.0, jnp)
+    return by_compartment(
+        _with_lag_held(parameters, schedule), "ALAG", _compartment(schedule), 0.0, jnp
+    )
 
 
 def _lags(parameters: Parameters) -> set[str]:

@@ -155,7 +155,7 @@ def waits(histories: Histories, intervals: np.ndarray) -> np.ndarray:
     given = np.where(events.is_dose & (records.amt[events.source] > 0), events.clock, np.nan)
     began = np.fmax.reduceat(given, episodes)[current]
     typical = histories.terms.typical_at(events.of_record)
-    hours = hours_to_enter(records, typical, histories.model.structure.oral)
+    hours = hours_to_enter(records, typical, histories.model)
     ended = np.fmax.reduceat(given + hours[events.source], episodes)[current]
     now = events.clock[histories.cases.cutoff_event]
     return np.fmax(np.fmax(began + intervals[:, None], ended) - now, 0.0)

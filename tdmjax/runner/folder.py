@@ -18,6 +18,7 @@ import pandas as pd
 from tdmjax.cohort.read import input_tables
 from tdmjax.errors import InputError
 from tdmjax.files import replace_durably, sync_file, sync_folder, write_atomically
+from tdmjax.model.population import PopulationModel
 from tdmjax.settings.commands import CohortSettings, MethodSettings, OutputSettings
 from tdmjax.tables.source import parquet_parts
 
@@ -39,9 +40,12 @@ class Inputs:
     trained: Path | None = None
 
     @classmethod
-    def of(cls, source: Any, settings: CohortSettings) -> "Inputs":
+    def of(
+        cls, source: Any, settings: CohortSettings, models: Sequence[PopulationModel]
+    ) -> "Inputs":
         trained = settings.trained if isinstance(settings, MethodSettings) else None
-        return cls(source, settings.reading.mapping, settings.model, trained)
+        beside = [file for model in models if model.stream for file in model.stream.files]
+        return cls(source, settings.reading.mapping, [*settings.model, *beside], trained)
 
     def paths(self) -> list[Path]:
         """Each file, or folder of Parquet files."""

@@ -119,7 +119,7 @@ class FitJob:
     options: CaseOptions
 
     def __call__(self, cohort: Cohort, device: Any) -> ShardResult:
-        cases = whole_courses(cohort, self.options)
+        cases = whole_courses(cohort, self.options).under(self.model)
         histories = build_histories(cases, self.model)
         (fit,) = run_methods(histories, [self.method], ["all"], device)
         case, level = cases.fitted_levels
@@ -129,7 +129,11 @@ class FitJob:
         predictions = describe_levels(cases, level)
         predictions |= _filled(fit.per_level, self.method.columns.per_level, len(level))
         predictions["status"] = status_column(
-            np.where(cases.levels.dosed[level], fit.status[case], np.int8(Status.NO_DOSE))
+            np.where(
+                cases.levels.dosed[level] | cases.fits_undosed,
+                fit.status[case],
+                np.int8(Status.NO_DOSE),
+            )
         )
         counts = count_misfits(histories)
         counts.update(f"fits/{Status(code).label}" for code in fit.status.tolist())
@@ -158,7 +162,9 @@ def count_cases(cases: Cases) -> Counter[str]:
 
 def _count_unusable(cases: Cases) -> dict[str, int]:
     """The levels that no fit is given."""
-    undosed = np.count_nonzero(cases.records.evid == LEVEL) - np.count_nonzero(cases.levels.dosed)
+    undosed = np.count_nonzero(cases.records.evid == LEVEL) - np.count_nonzero(
+        cases.levels.dosed | cases.fits_undosed
+    )
     counts = {"left_out/levels_before_any_dose": int(undosed)}
     if cases.options.censored == "drop":
         level = cases.fitted_levels[1]

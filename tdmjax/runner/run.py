@@ -8,9 +8,10 @@ from typing import Any, Generic, TypeVar
 
 import pandas as pd
 
-from tdmjax.cohort.cohort import Cohort, as_source
+from tdmjax.cohort.cohort import Cohort
+from tdmjax.cohort.read import as_source
 from tdmjax.engine.backend import SIZINGS, find_devices, seconds_spent, standard_settings
-from tdmjax.engine.cases import Cases
+from tdmjax.engine.cases import Cases, timed_for
 from tdmjax.engine.compatibility import require_usable
 from tdmjax.methods.base import Learned, Learner
 from tdmjax.methods.build import build_methods
@@ -74,6 +75,8 @@ class Run(Generic[S_co]):
         conclusions: Conclusions,
         report: Reporter | None = None,
     ) -> Result:
+        own = [f"{model.name}: {text}" for model in self.models for text in model.notices]
+        conclusions = conclusions | {"notices": [*own, *conclusions.get("notices", ())]}
         return conclude(tables, self.manifest | conclusions, self.folder, self.began, report)
 
 
@@ -82,8 +85,10 @@ def running(
     command: str, given: Any, settings: S, progress: Progress | bool | None
 ) -> Iterator[Run[S]]:
     began = seconds_spent()
-    models, source = load_models(settings.model), as_source(given, settings.reading.mapping)
-    inputs = Inputs.of(source, settings)
+    models = load_models(settings.model)
+    source = as_source(given, settings.reading.mapping, models)
+    settings = settings.model_copy(update={"cases": timed_for(models, settings.cases)})
+    inputs = Inputs.of(source, settings, models)
     folder, device = claim_output(settings, inputs), find_devices(settings.cases.device)[0]
     shard_rows = settings.sharding.shard_rows or SIZINGS[device.platform].shard_rows
     with showing(progress) as progress:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import Field, field_validator, model_validator
 
+from tdmjax.model.load import is_stream
 from tdmjax.registry import (
     CONVENTIONAL,
     FLAT_COEF,
@@ -21,7 +22,7 @@ from tdmjax.vocabulary import SCHEMES, Scheme
 
 S = TypeVar("S", bound=base.Settings)
 
-_MODEL_HELP = "A library name (see `tdmjax models`) or a model file."
+_MODEL_HELP = "A library name (see `tdmjax models`), a model file or a NONMEM control stream."
 _SEVERAL = " Repeat it, or list several with commas."
 _METHODS_HELP = (
     "Which methods run. conventional-all, MAP on all earlier levels, may be named, and joins "
@@ -239,6 +240,8 @@ class SimulateSettings(OutputSettings):
 def settings_for(kind: type[S], source: Any, keywords: Mapping[str, Any]) -> tuple[Any, S]:
     """The cohort and the settings, where `source` may be a study file that `keywords` override."""
     cohort, declared = base.read_study_file(source)
+    if is_stream(cohort):
+        declared.setdefault("model", [cohort])
     if kind.borrows_study_file:
         unused = StudySettings.options().keys() - kind.options() | set(OutputSettings.model_fields)
         declared = {name: value for name, value in declared.items() if name not in unused}

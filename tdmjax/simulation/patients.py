@@ -90,7 +90,7 @@ def _suits(model: PopulationModel, patients: Arrays) -> np.ndarray:
     with np.errstate(all="ignore"):
         typical = model.structure.parameters(terms, np.ones(len(model.etas)), np)
     return ~np.logical_or.reduce(
-        [model.outside_population(patients), *impossible(typical).values()]
+        [model.outside_population(patients), *impossible(model.structure, typical).values()]
     )
 
 

@@ -11,8 +11,14 @@ from jax.scipy.special import ndtr, ndtri
 from jaxtyping import Array, Float, Int
 
 from tdmjax.pk.case import Amounts, Case, Samples, Steps
-from tdmjax.pk.numeric_model import NumericModel, measured_level, on_error_scale, variance
-from tdmjax.pk.simulate import individual_parameters, walk
+from tdmjax.pk.numeric_model import (
+    NumericModel,
+    Predicted,
+    measured_level,
+    on_error_scale,
+    variance_of,
+)
+from tdmjax.pk.simulate import individual_parameters, predicted_level, walk
 
 # The paper's doses stayed between about 20 and 100 mg/kg/day, from a start at 60.
 _DOSE_LIMITS = (1 / 3, 5 / 3)
@@ -73,16 +79,17 @@ def treat(
 
     def on_step(state: tuple[Amounts, _DosingState], row: tuple[Steps, Array, Array]) -> Any:
         (amounts, chart), (step, clearance, since_level) = state, row
-        own = dict(individual_parameters(model, multipliers, step))
-        own["CL"] *= clearance
+        own = individual_parameters(model, multipliers, step, {"CL": clearance})
         return kinetics.advance(amounts, _as_prescribed(step, since_level, chart), own), chart
 
     def on_sample(state: tuple[Amounts, _DosingState], draw: _Draw) -> tuple[Any, Array]:
         amounts, chart = state
-        true = kinetics.observe(amounts, individual_parameters(model, multipliers, draw.sample))
+        true = predicted_level(
+            model, amounts, individual_parameters(model, multipliers, draw.sample)
+        )
         level = adjustment.measure(model, true, draw.uniform)
         chart = adjustment.review(chart, level, draw, prescription)
-        return (amounts, chart), jnp.stack([true, level, chart.dose])
+        return (amounts, chart), jnp.stack([true.mean, level, chart.dose])
 
     dose, ones = prescription.dose, jnp.ones_like(prescription.dose)
     chart = _DosingState(dose, dose, ones, ones, ones * jnp.log(2) / adjustment.half_life)
@@ -99,10 +106,13 @@ class DoseAdjustment(NamedTuple):
     half_life: float
     error_scale: float
 
-    def measure(self, model: NumericModel, true: Array, uniform: Array) -> Array:
+    def measure(self, model: NumericModel, true: Predicted, uniform: Array) -> Array:
         """The quantile `uniform` of the residual distribution, given that a level is positive."""
-        centre, sd = on_error_scale(model, true), self.error_scale * variance(model, true) ** 0.5
-        negative = ndtr((on_error_scale(model, 0 * true) - centre) / sd)
+        centre, sd = (
+            on_error_scale(model, true.mean),
+            self.error_scale * variance_of(model, true) ** 0.5,
+        )
+        negative = ndtr((on_error_scale(model, 0 * true.mean) - centre) / sd)
         score = ndtri(negative + uniform * (1 - negative))
         # With no drug yet and no additive error, that is 0 / 0.
         return jnp.fmax(measured_level(model, true, score, self.error_scale), 1e-6)
@@ -140,7 +150,8 @@ def _bedside_auc(level: Array, hours: Array, elimination: Array, interval: Array
 def _as_prescribed(step: Steps, since_level: Array, chart: _DosingState) -> Steps:
     """A lagged dose that was given before the latest level keeps its size."""
     dose = jnp.where(step.since > since_level, chart.earlier_dose, chart.dose)
-    return step._replace(bolus=step.bolus * dose, rate=step.rate * dose)
+    others = tuple(_as_prescribed(other, since_level, chart) for other in step.overlapping)
+    return step._replace(bolus=step.bolus * dose, rate=step.rate * dose, overlapping=others)
 
 
 def _draws(case: Case, uniform: Array) -> _Draw:

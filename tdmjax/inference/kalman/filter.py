@@ -54,7 +54,7 @@ from tdmjax.inference.kalman.transition import (
     transition,
 )
 from tdmjax.pk.case import Amounts, Case, Parameters, Samples, Steps
-from tdmjax.pk.numeric_model import NumericModel, has_likelihood
+from tdmjax.pk.numeric_model import NumericModel, Predicted, has_likelihood
 from tdmjax.pk.simulate import individual_parameters
 from tdmjax.pk.small_algebra import dot, fusion_barrier, total
 
@@ -236,7 +236,7 @@ def _iterate(
         cross = fusion_barrier(dot(inputs.parts.covariance, jacobian[:, None]))
         offset = inputs.parts.mean - point[:, None]
         expected, variance = line.value[READING] + dot(jacobian, offset), dot(jacobian, cross)
-        has_drug = line.value[CENTRAL] > math.log(2 * TRACE)
+        has_drug = ~(line.value[CENTRAL] <= math.log(2 * TRACE))
         sd = jnp.sqrt(variance + settings.error_scale**2)
         update = fusion_barrier(
             _weigh(model, leg, inputs.weight, *fusion_barrier((expected, sd)), has_drug)
@@ -301,7 +301,9 @@ def _weigh(
 ) -> _Update:
     """The update of beliefs that have these weights, and predict this mean and SD of the level."""
     reading = stabilise(model, leg.level)
-    used = jnp.isfinite(reading) & has_likelihood(model, has_drug.astype(float), leg.level)
+    used = jnp.isfinite(reading) & has_likelihood(
+        model, Predicted(has_drug.astype(float)), leg.level
+    )
     innovation = (reading - expected) / sd
     shift = jnp.clip(innovation, -OUTLIER, OUTLIER)
     shift, share, density = _given_level(leg.cens, shift, innovation, sd)

@@ -45,8 +45,6 @@ TRACE = 1e-9
 CENTRAL, LOG_CLEARANCE, READING = 1, -2, -1
 """Positions among the outputs of `transition`. The reading is last, for `condition_on_last`."""
 
-_LAGS = {"ALAG1", "ALAG2"}
-
 
 class FilterSettings(NamedTuple):
     """The filter's settings. The defaults leave the population model as it is.
@@ -254,7 +252,7 @@ def count_outputs(model: NumericModel) -> int:
 
 def random_lags(model: NumericModel) -> list[str]:
     """The names of the lags that depend on an eta."""
-    return sorted(model.structure.random & _LAGS)
+    return [name for name in model.structure.of_doses("ALAG") if name in model.structure.random]
 
 
 def _advance_with_new_lag(
@@ -273,10 +271,12 @@ def _advance_with_new_lag(
     """
     waited = step.since - hours
     earlier = (waited > TIE_HOURS) & (True if step.steady is None else ~step.steady)
-    held = earlier & (by_compartment(before, "ALAG", step.to_depot, 0.0, jnp) <= waited + TIE_HOURS)
+    held = earlier & (
+        by_compartment(before, "ALAG", step.compartment, 0.0, jnp) <= waited + TIE_HOURS
+    )
     lags = {
         name: jnp.where(held, jnp.minimum(parameters[name], waited), parameters[name])
-        for name in parameters.keys() & _LAGS
+        for name in model.structure.of_doses("ALAG")
     }
     lacking = earlier & ~held & (hours < TIE_HOURS) & (step.span > 0)
     always = jnp.ones_like(lacking)
@@ -308,6 +308,5 @@ def drifted_parameters(
     model: NumericModel, settings: FilterSettings, multipliers: Array, deviation: Array, at: Any
 ) -> Parameters:
     """The PK parameters at a step or a sample, with the filter's departures from the model."""
-    parameters = individual_parameters(model, multipliers, at)
-    clearance = parameters["CL"] * jnp.exp(deviation)
-    return {**parameters, "CL": clearance, "V": parameters["V"] * jnp.exp(settings.volume_shift)}
+    factors = {"CL": jnp.exp(deviation), "V": jnp.exp(settings.volume_shift)}
+    return individual_parameters(model, multipliers, at, factors)

@@ -14,14 +14,15 @@ from tdmjax.inference.kinks import Kinks, find_kinks, has_random_lag
 from tdmjax.inference.newton import damped_newton
 from tdmjax.inference.objective import (
     Quadratic,
+    count_rows,
     data_term,
     sensitivities,
     with_prior,
     without_impossible_levels,
 )
 from tdmjax.pk.case import Case, case_axes
-from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.simulate import predict_levels, typical_eta
+from tdmjax.pk.numeric_model import NumericModel, Predicted
+from tdmjax.pk.simulate import at_levels, typical_eta
 from tdmjax.pk.small_algebra import FEW_ETAS, MOST_ETAS, dot, fusion_barrier, solve, total
 from tdmjax.vocabulary import Status
 
@@ -59,8 +60,8 @@ class Curvature(NamedTuple):
     """The last point evaluated, and the second derivatives of ln f learned so far."""
 
     z: Float[Array, "eta ..."]
-    jacobian: Float[Array, "level eta ..."]
-    hessians: Float[Array, "level eta eta ..."]
+    jacobian: Float[Array, "row eta ..."]
+    hessians: Float[Array, "row eta eta ..."]
 
 
 class Descent(NamedTuple):
@@ -111,7 +112,7 @@ class Problem(NamedTuple):
         cls,
         model: NumericModel,
         case: Case,
-        typical: Array,
+        typical: Predicted,
         flattest: Array,
         optimizer: optax.GradientTransformation | None,
     ) -> "Problem":
@@ -121,7 +122,7 @@ class Problem(NamedTuple):
         return cls(model, case, _stepper(optimizer, model, case), kinks)
 
     def start(self, z: Array) -> Descent:
-        jacobian, curvature = jnp.zeros((len(self.case.levels.used), *z.shape)), None
+        jacobian, curvature = jnp.zeros((count_rows(self.model, self.case), *z.shape)), None
         if len(z) <= FEW_ETAS or (
             len(z) <= MOST_ETAS and len(jacobian) * len(z) ** 2 < _MOST_CURVATURES
         ):
@@ -143,7 +144,7 @@ class Problem(NamedTuple):
         minimum = fusion_barrier(jnp.concatenate(fusion_barrier([lowest[None], z + taken])))
         distance = length_in_eta(model, step)
         converged = fusion_barrier((distance < TOLERANCE) & (length_in_eta(model, z) < _RUN_OFF))
-        return Iterate(predictions, data, curvature, minimum, distance, converged, convex)
+        return Iterate(predictions.mean, data, curvature, minimum, distance, converged, convex)
 
     def step(self, descent: Descent, iterate: Iterate, flat_coef: Array, afresh: Array) -> Descent:
         """The optimiser's next point. It may start `afresh` at another coefficient at no cost."""
@@ -188,7 +189,7 @@ def local_fit(
     `start` is in standardised form, like `Fit.z`. The result has no axis of coefficients.
     """
     zero, coef = typical_eta(model, case), jnp.full(case.fold.shape, flat_coef, float)
-    problem = Problem.of(model, case, predict_levels(model, case, zero), coef, optimizer)
+    problem = Problem.of(model, case, at_levels(model, case, zero), coef, optimizer)
 
     def running(state: tuple[Descent, Array, Array]) -> Array:
         _, minimum, count = state

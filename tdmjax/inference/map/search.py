@@ -60,7 +60,7 @@ def fit_map(
         return fit_map(model, case, jnp.reshape(flat_coefs, 1), optimizer).single()
     coefs, zero = jnp.asarray(flat_coefs, float), typical_eta(model, case)
     on_axes = starts.axis_predictions(model, case, zero)
-    problem = Problem.of(model, case, on_axes[0], coefs[-1], optimizer)
+    problem = Problem.of(model, case, jax.tree.map(lambda x: x[0], on_axes), coefs[-1], optimizer)
     used, unsolved = problem.case.levels.used, no_minimum(zero)
     none = jnp.zeros(case.fold.shape, jnp.int32)
     first = _Search(

@@ -26,8 +26,8 @@ from tdmjax.inference.kinks import Kinks
 from tdmjax.inference.map.local import Iterate
 from tdmjax.inference.objective import LOWEST_CONCENTRATION, level_deviances
 from tdmjax.pk.case import Case
-from tdmjax.pk.numeric_model import NumericModel
-from tdmjax.pk.simulate import predict_levels
+from tdmjax.pk.numeric_model import NumericModel, Predicted
+from tdmjax.pk.simulate import at_levels
 from tdmjax.pk.small_algebra import dot, fusion_barrier, total
 
 START_DISTANCE = 2.5
@@ -56,13 +56,11 @@ def direction(start: Int[Array, "..."], like: Float[Array, "eta ..."]) -> Float[
     return jnp.where(axis == start // 2, 1.0 - 2 * (start % 2), jnp.zeros_like(like))
 
 
-def axis_predictions(
-    model: NumericModel, case: Case, zero: Float[Array, "eta ..."]
-) -> Float[Array, "point level ..."]:
-    """Predicted levels at zero, and then some way out toward each start."""
+def axis_predictions(model: NumericModel, case: Case, zero: Float[Array, "eta ..."]) -> Predicted:
+    """The levels at zero, and then some way out toward each start, along a leading axis."""
 
-    def predict(start: Array) -> Array:
-        return predict_levels(model, case, model.eta(START_DISTANCE * direction(start, zero)))
+    def predict(start: Array) -> Predicted:
+        return at_levels(model, case, model.eta(START_DISTANCE * direction(start, zero)))
 
     return lax.map(predict, jnp.arange(-1, n_starts(model)))
 
@@ -75,14 +73,14 @@ def nonlinearity(
     It is the distance between the two directions: 0 for a plane, and 2 for a complete fold. Equal
     curvature along two axes leaves that direction alone, so that across the gradient counts too.
     """
-    logs = fusion_barrier(jnp.log(on_axes + LOWEST_CONCENTRATION))
+    logs = fusion_barrier(jnp.log(jnp.abs(on_axes) + LOWEST_CONCENTRATION))
     above, below = fusion_barrier((logs[1::2] - logs[0], logs[0] - logs[2::2]))
     cosine = dot(above, below) / jnp.sqrt(dot(above, above) * dot(below, below) + 1e-300)
     jacobian = fusion_barrier((above + below) ** 2)
     steepness = total(jacobian) + 1e-300
     across = 2 * dot(1 - jacobian / steepness, jnp.abs(above - below)) / jnp.sqrt(steepness)
     turn = jnp.maximum(jnp.sqrt((2 - 2 * cosine).clip(0)), across)
-    return jnp.where(used, turn, 0.0).max(axis=0)
+    return jnp.where(used, jnp.nan_to_num(turn, nan=1.0), 0.0).max(axis=0)
 
 
 class Doubt(NamedTuple):
@@ -102,16 +100,19 @@ class Doubt(NamedTuple):
     share: Float[Array, "..."]
 
     @classmethod
-    def of(cls, model: NumericModel, case: Case, on_axes: Array) -> "Doubt":
-        levels = case.levels
-        exact = level_deviances(model, case, levels.value)
+    def of(cls, model: NumericModel, case: Case, on_axes: Predicted) -> "Doubt":
+        levels, least = case.levels, None
+        if on_axes.variance is not None:  # it may fall with the prediction, or by an eta of its own
+            fallen = jnp.fmin((levels.value / on_axes.mean[0]) ** 2, 1.0).clip(1e-4)
+            least = on_axes.variance[0] * (1.0 if model.error_form == "log" else fallen)
+        exact = level_deviances(model, case, Predicted(levels.value, least))
         exact = exact if levels.cens is None else jnp.where(levels.cens == 0, exact, 0.0)
         count = total(levels.used.astype(float))
         misfit, share = (
             _USUAL_MISFIT * jnp.maximum(count - 2, 0),
             jnp.minimum(_FEW_LEVELS / count, 1.0),
         )
-        return cls(nonlinearity(on_axes, levels.used), total(exact), misfit, share)
+        return cls(nonlinearity(on_axes.mean, levels.used), total(exact), misfit, share)
 
     def at(
         self, model: NumericModel, case: Case, z: Array, flat_coef: Array, iterate: Iterate

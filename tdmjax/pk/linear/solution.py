@@ -13,9 +13,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 from numpy.polynomial.chebyshev import cheb2poly, chebfit, chebpts1
 
+from tdmjax.model.structure import PERIPHERALS
 from tdmjax.pk.case import Amounts, Parameters, Steps
-from tdmjax.pk.events import by_compartment
-from tdmjax.pk.kinetics import PERIPHERALS, TIE_HOURS
+from tdmjax.pk.doses import arrival, available, falls_within
 from tdmjax.pk.small_algebra import fusion_barrier, reciprocal
 
 # cos(arccos(x) / 3) is smooth in u = sqrt(2 + 2 x) - 1, and this polynomial is within 4e-15 of it.
@@ -197,49 +197,33 @@ def advance(amounts: Amounts, step: Steps, parameters: Parameters) -> Amounts:
 
 
 def _give_dose(system: Disposition, modes: Modes, step: Steps, parameters: Parameters) -> Modes:
-    bolus, rate, duration = _available(step, parameters)
-    left, span, arrives = duration - step.since, step.span, step.since == 0
+    (bolus, rate, duration), (start, arrives) = (
+        available(step, parameters),
+        arrival(step, parameters),
+    )
+    left, span = duration - step.since, step.span
     if step.opens is not None:
-        start = by_compartment(parameters, "ALAG", step.to_depot, 0.0, jnp) - step.since
-        arrives = _falls_within(start, span, step.opens)
         wait = _clip_moving(start, span, arrives)
         modes = evolve(system, modes, wait)
         bolus, left, span = jnp.where(arrives, bolus, 0.0), start + duration - wait, span - wait
     if step.opens is None and step.fixed_rate is None:
         running = _clip(left, span)
     else:
-        running = _clip_moving(left, span, _falls_within(left, span, arrives))
+        running = _clip_moving(left, span, falls_within(left, span, arrives))
     modes = add_bolus(modes, *_routed(bolus, step))
     modes = evolve(system, modes, running, *_routed(rate, step))
     return evolve(system, modes, span - running)
 
 
-def _available(step: Steps, parameters: Parameters) -> tuple[Array, Array, Array]:
-    """Bolus, rate and duration after bioavailability. As in NONMEM, a given rate is kept."""
-    if step.fixed_rate is None:
-        return step.bolus, step.rate, step.duration
-    share = by_compartment(parameters, "F", step.to_depot, 1.0, jnp)
-    return (
-        step.bolus * share,
-        jnp.where(step.fixed_rate, step.rate, step.rate * share),
-        jnp.where(step.fixed_rate, step.duration * share, step.duration),
-    )
-
-
 def _routed(dose: Array, step: Steps) -> tuple[Array, Array | int]:
     """What goes to the central compartment, and what to the depot."""
-    if step.to_depot is None:
+    if step.compartment is None:
         return dose, 0
-    return jnp.where(step.to_depot, 0.0, dose), jnp.where(step.to_depot, dose, 0.0)
+    return jnp.where(step.compartment == 1, 0.0, dose), jnp.where(step.compartment == 1, dose, 0.0)
 
 
 def _clip(hours: Array, span: Array) -> Array:
     return jnp.where(hours > 0, jnp.where(hours < span, hours, span), 0.0)
-
-
-def _falls_within(hours: Array, span: Array, first: Array) -> Array:
-    """Whether an instant belongs to this step. One on the border of two belongs to the earlier."""
-    return (first | (hours > TIE_HOURS)) & (hours <= span + TIE_HOURS)
 
 
 def _clip_moving(hours: Array, span: Array, within: Array) -> Array:

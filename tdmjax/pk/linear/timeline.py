@@ -34,12 +34,12 @@ def _timeline(records: Records, events: Events, reach: np.ndarray) -> Timeline:
     resets = np.flatnonzero(events.empties & ~events.opens_course)
     earlier = _earlier_doses(records, events, reach)
     parts = [
-        _steps(resets, span=FOREVER),
+        steps_at(resets, span=FOREVER),
         _constant_infusions(records, events),
         _repeated_intervals(records, events, earlier),
         _elapsing_steps(records, events, reach, earlier),
     ]
-    return _in_order(parts)
+    return in_order(parts)
 
 
 def _require_few_steps(events: Events, dose: Index, counts: Index) -> None:
@@ -50,25 +50,29 @@ def _require_few_steps(events: Events, dose: Index, counts: Index) -> None:
             raise TooManySteps(int(events.source[dose[np.argmax(counts * over)]]))
 
 
-def _steps(event: Index, **fields: np.ndarray | float) -> Timeline:
+def steps_at(event: Index, **fields: np.ndarray | float) -> Timeline:
     idle = {"dose": UNDOSED, "since": 0.0, "opens": False, "superposed": False, "steady": False}
     filled = {name: np.broadcast_to(value, len(event)) for name, value in (idle | fields).items()}
-    return Timeline(event, **filled)
+    return Timeline(event, **filled)  # type: ignore[arg-type]
 
 
-def _in_order(parts: list[Timeline]) -> Timeline:
+def in_order(parts: list[Timeline]) -> Timeline:
     """Parts merged by event; within an event, the earlier part comes first."""
     filled = [part for part in parts if len(part.event)] or parts[:1]
-    joined = filled[0] if len(filled) == 1 else Timeline(*map(np.hstack, zip(*filled, strict=True)))
+    joined = (
+        filled[0]
+        if len(filled) == 1
+        else Timeline(*map(np.hstack, zip(*(x[:-1] for x in filled), strict=True)))
+    )
     if (joined.event[1:] >= joined.event[:-1]).all():
         return joined
     order = np.argsort(joined.event, kind="stable")
-    return Timeline(*(column.take(order) for column in joined))
+    return Timeline(*(column.take(order) for column in joined[:-1]))
 
 
 def _constant_infusions(records: Records, events: Events) -> Timeline:
     event = events.of_record[(records.ss > 0) & (records.ii == 0)]
-    return _steps(event, dose=event, since=LONG_AGO, span=1.0, superposed=True, steady=True)
+    return steps_at(event, dose=event, since=LONG_AGO, span=1.0, superposed=True, steady=True)
 
 
 class _EarlierDoses(NamedTuple):
@@ -88,7 +92,7 @@ def _earlier_doses(records: Records, events: Events, reach: np.ndarray) -> _Earl
 
 def _repeated_intervals(records: Records, events: Events, earlier: _EarlierDoses) -> Timeline:
     interval = records.ii[earlier.record]
-    return _steps(
+    return steps_at(
         events.of_record[earlier.record],
         dose=events.of_record[earlier.record],
         since=(earlier.intervals - 1) * interval,
@@ -107,7 +111,7 @@ def _elapsing_steps(
     given = np.flatnonzero(events.is_dose)
     given = given[records.amt[events.source[given]] > 0]
     ago = earlier.intervals * records.ii[earlier.record]
-    dosed = _in_order(
+    dosed = in_order(
         [
             _while_active(events, span, reach, given, np.zeros(len(given))),
             _while_active(events, span, reach, events.of_record[earlier.record], ago),
@@ -116,8 +120,8 @@ def _elapsing_steps(
     idle = span > 0
     idle[dosed.event] = False
     superposed = np.diff(dosed.event, prepend=-1) == 0
-    return _in_order(
-        [dosed._replace(superposed=superposed), _steps(np.flatnonzero(idle), span=span[idle])]
+    return in_order(
+        [dosed._replace(superposed=superposed), steps_at(np.flatnonzero(idle), span=span[idle])]
     )
 
 
@@ -135,7 +139,7 @@ def _while_active(
     group, position = spread(counts)
     first, ago = first[group], ago[group]
     event = first + position
-    return _steps(
+    return steps_at(
         event,
         dose=first,
         since=events.clock[event] - events.clock[first] + ago,

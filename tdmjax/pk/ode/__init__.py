@@ -1,0 +1,1 @@
+"""Kinetics that are differential equations."""

@@ -1,0 +1,252 @@
+"""Amounts under differential equations over one step, with each case at its own step size.
+
+The solver lands on every instant at which a dose arrives or ends, or the equations switch. Those
+instants keep their derivatives in the etas, and the sizes of the other steps have none.
+"""
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from tdmjax.model.structure import Equations
+from tdmjax.pk import doses
+from tdmjax.pk.case import Amounts, Parameters, Steps
+from tdmjax.pk.kinetics import FOREVER, TIE_HOURS, OdeKinetics, evaluate
+from tdmjax.pk.ode.rosenbrock import ORDER, Vector, attempt
+from tdmjax.pk.small_algebra import fusion_barrier
+
+TOLERANCE = 1e-6
+"""Of each solver step, relative to the amounts."""
+MOST_ATTEMPTS = 2_000
+"""Between two events. Past that the amounts are NaN."""
+MOST_CYCLES = 300
+"""Dosing intervals in which to find a steady state. Past that there is taken to be none."""
+
+# An amount is held to the tolerance down to this share of its highest since the last event.
+_MEASURED_DOWN_TO, _OTHERS_DOWN_TO = 1e-4, 0.3
+# An amount that starts from nothing has no relative error, and is judged against the dose.
+_SHARE_OF_DOSE = 1e-7
+# Hours. Equations that read the time may hold a short pulse, which a long step would pass over.
+_FIRST_STEP, _FIRST_STEP_IN_TIME = 0.5, 0.02
+
+
+class _Dose(NamedTuple):
+    """Its start and end are in hours from the start of the step."""
+
+    start: Array
+    end: Array
+    arrives: Array
+    bolus: Array
+    rate: Array
+    compartment: Array | None
+
+
+class _Progress(NamedTuple):
+    """`waiting` says for each dose whether its bolus is yet to be given."""
+
+    t: Array
+    h: Array
+    y: Vector
+    highest: Vector
+    waiting: Sequence[Array]
+
+
+def advance(
+    kinetics: OdeKinetics, amounts: Amounts, step: Steps, parameters: Parameters
+) -> Amounts:
+    """One step. A steady state is added to what is there, as NONMEM does for any model."""
+    held, equations = list(amounts.body), kinetics.equations
+    initial = [0.0] * len(held)
+    if equations.initial:
+        initial = evaluate(equations.initial, parameters, {}, jnp)
+    resets = step.span == FOREVER
+    solve = partial(_integrate, kinetics, parameters, _doses(step, parameters))
+    if step.steady is None:
+        new = solve(held, jnp.where(resets, 0.0, step.span))
+    else:
+        start = [jnp.where(step.steady, a, b) for a, b in zip(initial, held, strict=True)]
+        new = _repeated(solve, start, jnp.where(resets, 0.0, step.span), step.steady)
+        new = [
+            jnp.where(step.steady, a + b - c, a) for a, b, c in zip(new, held, initial, strict=True)
+        ]
+    return Amounts(tuple(jnp.where(resets, a, b) for a, b in zip(initial, new, strict=True)), None)
+
+
+def _doses(step: Steps, parameters: Parameters) -> list[_Dose]:
+    def dose(step: Steps, own: Parameters) -> _Dose:
+        (start, arrives), given = doses.arrival(step, own), doses.available(step, own)
+        return _Dose(start, start + given.duration, arrives, *given[:2], step.compartment)
+
+    others = zip(step.overlapping, parameters.get("overlapping", ()), strict=True)
+    return fusion_barrier([dose(step, parameters), *(dose(*pair) for pair in others)])
+
+
+def _integrate(
+    kinetics: OdeKinetics,
+    parameters: Parameters,
+    given: list[_Dose],
+    y: Vector,
+    span: Array,
+    wanted: Any = True,
+) -> Vector:
+    """The amounts after `span` hours, in the cases in which that is `wanted`."""
+    span = jnp.where(wanted, span, 0.0)
+    equations, began = kinetics.equations, parameters["time"]
+    switches = [x - began for x in evaluate(equations.switches, parameters, {}, jnp)]
+    instants = [*switches, *(instant for dose in given for instant in (dose.start, dose.end))]
+    sizes = [dose.bolus + dose.rate * jnp.minimum(dose.end - dose.start, span) for dose in given]
+    sizes += [
+        jnp.abs(y[kinetics.numbers.index(x)]) for x in {kinetics.numbers[0], kinetics.dosed[0]}
+    ]
+    floor = fusion_barrier(lax.stop_gradient(_SHARE_OF_DOSE * sum(sizes) + 1e-30))
+
+    def one_attempt(counted: tuple[Array, _Progress]) -> tuple[Array, _Progress]:
+        count, (t, h, y, highest, waiting) = counted
+        now = t + TIE_HOURS
+        due = [is_waiting & (x.start <= now) for x, is_waiting in zip(given, waiting, strict=True)]
+        y = _added(
+            kinetics,
+            y,
+            given,
+            [jnp.where(x, dose.bolus, 0.0) for x, dose in zip(due, given, strict=True)],
+        )
+        flows = [jnp.where((x.start <= now) & (x.end > now), x.rate, 0.0) for x in given]
+        until = reduce(
+            lambda soonest, x: jnp.where((x > now) & (x < soonest - TIE_HOURS), x, soonest),
+            instants,
+            span,
+        )
+        running, lands = t < span, 1.1 * h >= until - t
+        y, size = fusion_barrier((y, jnp.where(lands & running, until - t, h)))
+        inflows = [
+            x if isinstance(x, int) else fusion_barrier(x)
+            for x in _added(kinetics, [0] * len(y), given, flows)
+        ]
+
+        def read(program: Any, hours: Array, amounts: Vector) -> Vector:
+            moving = {"time": began + hours, "midpoint": began + t + size / 2}
+            return evaluate(
+                program, parameters, moving | dict(zip(kinetics.numbers, amounts, strict=True)), jnp
+            )
+
+        def rates(hours: Array, amounts: Vector) -> Vector:
+            return [
+                a + b for a, b in zip(read(equations.rates, hours, amounts), inflows, strict=True)
+            ]
+
+        jacobian = dict(zip(equations.pattern, read(equations.jacobian, t, y), strict=True))
+        new, errors = attempt(rates, jacobian, t, y, size)
+        highest = lax.stop_gradient(
+            [jnp.maximum(a, jnp.abs(b)) for a, b in zip(highest, y, strict=True)]
+        )
+        error = fusion_barrier(lax.stop_gradient(_error(kinetics, new, errors, highest, floor)))
+        accepted = running & (error <= 1)
+        following = _next_size(h, lax.stop_gradient(size), error)
+        # No step is short enough where the equations have no value.
+        failed = running & ~accepted & ((following < 1e-13) | (count >= MOST_ATTEMPTS))
+        t = jnp.where(accepted, jnp.where(lands, until, t + size), jnp.where(failed, jnp.nan, t))
+        y = [jnp.where(accepted, a, b) for a, b in zip(new, y, strict=True)]
+        waiting = [a & ~b for a, b in zip(waiting, due, strict=True)]
+        return count + 1, _Progress(t, following, y, highest, waiting)
+
+    zero = jnp.zeros_like(y[0])
+    first = _FIRST_STEP_IN_TIME if _reads_time(equations) else _FIRST_STEP
+    unsound = lax.stop_gradient(0 * (sum(y) + sum(x.bolus + x.rate + x.end for x in given)))
+    waiting = [jnp.broadcast_to(dose.arrives & wanted, zero.shape) for dose in given]
+    start = _Progress(zero + unsound, zero + first, list(y), [zero] * len(y), waiting)
+    _, end = lax.while_loop(lambda x: (x[1].t < span).any(), one_attempt, (jnp.int32(0), start))
+    late = [jnp.where(x, dose.bolus, 0.0) for x, dose in zip(end.waiting, given, strict=True)]
+    return [jnp.where(jnp.isnan(end.t), jnp.nan, x) for x in _added(kinetics, end.y, given, late)]
+
+
+def _reads_time(equations: Equations) -> bool:
+    return bool(equations.rates.inputs("time"))
+
+
+def _added(kinetics: OdeKinetics, y: Vector, given: list[_Dose], sizes: Vector) -> Vector:
+    """`y` with each dose's size added in its compartment."""
+
+    def share(number: int, dose: _Dose, size: Array) -> Any:
+        if dose.compartment is None:
+            return size if number == 1 else 0
+        return jnp.where(dose.compartment == number, size, 0.0) if number in kinetics.dosed else 0
+
+    pairs = list(zip(given, sizes, strict=True))
+    return [
+        sum((share(number, *pair) for pair in pairs), value)
+        for number, value in zip(kinetics.numbers, y, strict=True)
+    ]
+
+
+def _error(
+    kinetics: OdeKinetics, y: Vector, errors: Vector, highest: Vector, floor: Array
+) -> Array:
+    """The largest, as a multiple of what is allowed. It is infinite where an amount is NaN."""
+    shares = [
+        _MEASURED_DOWN_TO if x in kinetics.measured else _OTHERS_DOWN_TO for x in kinetics.numbers
+    ]
+    ratios = (
+        jnp.abs(error) / (jnp.abs(value) + share * top + floor)
+        for value, error, share, top in zip(y, errors, shares, highest, strict=True)
+    )
+    largest = reduce(jnp.maximum, ratios) * (1 / TOLERANCE)
+    return jnp.where(jnp.isnan(largest), jnp.inf, largest)
+
+
+def _next_size(wanted: Array, taken: Array, error: Array) -> Array:
+    """A step that was cut short to land on an instant says little against the size `wanted`."""
+    factor = jnp.clip(0.9 * jnp.exp(jnp.log(error + 1e-10) * (-1 / ORDER)), 0.1, 6.0)
+    return jnp.where(
+        (error <= 1) & (taken < wanted), jnp.maximum(wanted, taken * factor), taken * factor
+    )
+
+
+class _Cycle(NamedTuple):
+    """`change` is that of the last cycle, and `ratio` how much it shrank from the one before."""
+
+    count: Array
+    y: Vector
+    change: Vector
+    ratio: Array
+    running: Array
+
+
+def _repeated(solve: Any, start: Vector, span: Array, steady: Array) -> Vector:
+    """The step once or, where it is `steady`, until repeating it changes nothing.
+
+    The changes soon shrink by a constant ratio, and every third cycle then adds all that are to
+    come (Aitken's extrapolation). Without it, slow elimination would take thousands of cycles.
+    """
+
+    def cycle(old: _Cycle) -> _Cycle:
+        new = solve(old.y, span, old.running)
+        change = [a - b for a, b in zip(new, old.y, strict=True)]
+        sizes = lax.stop_gradient([jnp.abs(x) for x in new])
+        least = 1e-4 * reduce(jnp.maximum, sizes) + 1e-30
+        now, before = (
+            lax.stop_gradient([x / (size + least) for x, size in zip(values, sizes, strict=True)])
+            for values in (change, old.change)
+        )
+        overlap = sum(a * b for a, b in zip(now, before, strict=True))
+        ratio = (overlap / (sum(x * x for x in before) + 1e-300)).clip(0, 0.9999)
+        ratio = jnp.where(old.count % 3 == 0, old.ratio, ratio)
+        largest = reduce(jnp.maximum, map(jnp.abs, now))
+        settled = (old.count > 1) & (largest < TOLERANCE * (1 - jnp.maximum(ratio, old.ratio)))
+        running = old.running & steady & ~settled & ~jnp.isnan(largest)
+        # A long extrapolation is not to be trusted.
+        ahead = jnp.minimum(ratio / (1 - ratio), 0.9 / (largest + 1e-300))
+        ahead = jnp.where(running & (old.count % 3 == 2), ahead, 0.0)
+        y = [a + ahead * b for a, b in zip(new, change, strict=True)]
+        return _Cycle(
+            old.count + 1, y, change, jnp.where(old.count % 3 == 2, ratio, old.ratio), running
+        )
+
+    zero = jnp.zeros_like(start[0])
+    first = _Cycle(jnp.int32(0), start, [zero] * len(start), zero, jnp.ones_like(zero, bool))
+    last = lax.while_loop(lambda x: x.running.any() & (x.count < MOST_CYCLES), cycle, first)
+    return jax.tree.map(lambda x: jnp.where(last.running, jnp.nan, x), last.y)
