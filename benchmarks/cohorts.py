@@ -25,6 +25,27 @@ V3 = 0.2
 proportional_sd = 0.2
 """
 
+MICHAELIS_MENTEN = """
+name = "saturable"
+[parameters]
+KA = 1.2
+CL = "13 * (WT / 70)**0.75"
+V = "50 * WT / 70"
+level = "central / V"
+exchange = "6.5 * (level - tissue / 40)"
+[equations]
+depot = "-KA * depot"
+central = "KA * depot - exchange - CL * level / (1 + level / 15)"
+tissue = "exchange"
+[variances]
+CL = 0.09
+V = 0.09
+KA = 0.2
+[error]
+proportional_sd = 0.15
+additive_sd = 1
+"""
+
 
 def adults(patients: int, seed: int, occasions: int | None = None, gap: int = 4) -> pd.DataFrame:
     """Goti 2018 patients dosed every 12 hours, with daily creatinine and mostly a trough alone.
@@ -109,7 +130,19 @@ def infusions(patients: int, seed: int, changes: int = 300) -> pd.DataFrame:
     ]
     table = _in_order(parts)
     table["WT"] = rng.lognormal(4.3, 0.2, patients).round(1)[table["ID"] - 1]
-    typical = tdmjax.fit(table, parse_model(THREE_COMPARTMENTS)).predictions["pred"]
-    error = rng.lognormal(0, 0.35, patients)[owner] * rng.lognormal(0, 0.2, len(owner))
+    return _with_levels(rng, table, THREE_COMPARTMENTS)
+
+
+def oral(patients: int, seed: int) -> pd.DataFrame:
+    """`adults` who swallow their doses, for `MICHAELIS_MENTEN`."""
+    table = adults(patients, seed).assign(RATE=0.0)
+    return _with_levels(np.random.default_rng(seed), table, MICHAELIS_MENTEN)
+
+
+def _with_levels(rng: np.random.Generator, table: pd.DataFrame, model: str) -> pd.DataFrame:
+    """Each patient's levels lie around a multiple of the typical ones."""
+    typical = tdmjax.fit(table, parse_model(model), progress=False).predictions["pred"]
+    owner = table["ID"][table["EVID"] == 0].to_numpy() - 1
+    error = rng.lognormal(0, 0.35, owner.max() + 1)[owner] * rng.lognormal(0, 0.2, len(owner))
     table.loc[table["EVID"] == 0, "DV"] = typical.to_numpy() * error
     return table

@@ -1,4 +1,4 @@
-# MAP fits and forecasts of a vancomycin model by nlmixr2est, at the fastest settings found.
+# MAP fits and forecasts by nlmixr2est, at the fastest settings found.
 #
 #     Rscript nlmixr2_fit.R FOLDER MODEL COEFFICIENT...
 #
@@ -45,6 +45,30 @@ thomson2009 <- function() {
     q <- typical_q * exp(eta_Q)
     vp <- typical_vp * WT * exp(eta_V2)
     level <- linCmt()
+    level ~ add(additive_sd) + prop(proportional_sd) + combined2()
+  })
+}
+
+saturable <- function() {
+  ini({
+    typical_ka <- 1.2
+    typical_cl <- 13
+    typical_v <- 50
+    eta_CL ~ 0.09
+    eta_V ~ 0.09
+    eta_KA ~ 0.2
+    additive_sd <- 1
+    proportional_sd <- 0.15
+  })
+  model({
+    ka <- typical_ka * exp(eta_KA)
+    cl <- typical_cl * (WT / 70)^0.75 * exp(eta_CL)
+    v <- typical_v * WT / 70 * exp(eta_V)
+    level <- central / v
+    exchange <- 6.5 * (level - tissue / 40)
+    d / dt(depot) <- -ka * depot
+    d / dt(central) <- ka * depot - exchange - cl * level / (1 + level / 15)
+    d / dt(tissue) <- exchange
     level ~ add(additive_sd) + prop(proportional_sd) + combined2()
   })
 }

@@ -95,6 +95,10 @@ class DrugUnits:
     time: str = "h"
 
     @property
+    def converts(self) -> bool:
+        return (self.milligrams, self.milligrams_per_litre, self.hours) != (1, 1, 1)
+
+    @property
     def milligrams(self) -> float:
         return unit_factor(MILLIGRAMS, self.dose) or 1.0
 

@@ -14,6 +14,8 @@ from tdmjax.runs import run_starts, spread
 from tdmjax.tables.writing import write_csv
 from tdmjax.vocabulary import EXTRAVASCULAR, INTRAVENOUS
 
+STATED_UNITS = {"TIME": "TIME [h]", "AMT": "AMT [mg]", "DV": "DV [mg/L]"}
+
 
 @dataclass(frozen=True, repr=False)
 class Cohort:
@@ -114,13 +116,13 @@ def stack_covariates(frames: list[pd.DataFrame]) -> pd.DataFrame:
     return stacked.astype(dict.fromkeys(mixed, "str")).astype(dict.fromkeys(mixed, "category"))
 
 
-def write_cohort(cohort: Cohort, path: Path | str) -> None:
-    """Write the event table as Parquet or as NONMEM's CSV."""
+def write_cohort(cohort: Cohort, path: Path | str, labelled: bool = False) -> None:
+    """Write the event table as Parquet or as NONMEM's CSV, and state its units if `labelled`."""
     path = Path(path)
     suffix = path.suffix.lower()
     if suffix not in (".parquet", ".csv"):
         raise InputError(f"{path} ends in neither .parquet nor .csv. Choose one of them.")
-    table = event_table(cohort)
+    table = labelled_event_table(cohort) if labelled else event_table(cohort)
     with temporary_for(path) as temporary:  # a CSV cut short would pass for a smaller cohort
         if suffix == ".csv":
             write_csv(table, temporary, empty=".")
@@ -158,5 +160,5 @@ def event_table(cohort: Cohort) -> pd.DataFrame:
 
 
 def labelled_event_table(cohort: Cohort) -> pd.DataFrame:
-    """`event_table`, with the unit of its levels stated, whatever a model would take it for."""
-    return event_table(cohort).rename(columns={"DV": "DV [mg/L]"})
+    """`event_table` with its units stated, whatever a model would take them for."""
+    return event_table(cohort).rename(columns=STATED_UNITS)

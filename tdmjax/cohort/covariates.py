@@ -12,8 +12,9 @@ import pyarrow as pa
 from tdmjax.runs import carried_forward, latest, run_starts
 from tdmjax.tables.account import Account, Rows
 from tdmjax.tables.cells import Labels, is_among, is_number, is_text, written_numbers
-from tdmjax.tables.sheet import Sheet, in_one_unit, refuse_unit_clash, unit_column
+from tdmjax.tables.sheet import Sheet, in_one_unit, label_counts, refuse_unit_clash, unit_column
 from tdmjax.units import STANDARD_COVARIATES
+from tdmjax.vocabulary import AS_WRITTEN
 
 Covariates = dict[str, np.ndarray | pd.Categorical]
 
@@ -53,6 +54,7 @@ def read_covariates(sheet: Sheet, names: list[str]) -> Covariates:
         values = _read(sheet, name) if is_needed(sheet, name) else read_unneeded(sheet, name, _read)
         if values is not None:
             covariates[name] = values
+    covariates |= as_written(sheet, names)
     if isinstance(sex := covariates.get("SEX"), pd.Categorical):
         covariates["FEMALE"] = _female(sheet, sex, covariates.get("FEMALE"))
     elif sex is not None and "FEMALE" not in covariates:
@@ -61,6 +63,23 @@ def read_covariates(sheet: Sheet, names: list[str]) -> Covariates:
             'say in the mapping what the codes mean: [values] SEX = { 1 = "M", 2 = "F" }.'
         )
     return covariates
+
+
+def as_written(sheet: Sheet, names: Iterable[str]) -> Covariates:
+    """A copy of each of these columns that a control stream reads, with nothing done to it."""
+    copies: Covariates = {}
+    for name in names:
+        if name + AS_WRITTEN in (sheet.account.needed or ()) and name + AS_WRITTEN not in sheet:
+            copies[name + AS_WRITTEN] = values = sheet.numbers(name, TRUTH)
+            units = unit_column(sheet, name) or (
+                "UNIT" in sheet and "NAME" in sheet.layout.names and "UNIT"
+            )
+            if units and len(label_counts(sheet.labels(units), ~np.isnan(values))) > 1:
+                remedy = f"Declare the stream's unit of {name} beside it, under [covariates]."
+                sheet.refuse_column(
+                    name, "its rows differ in unit, and a stream takes it as written", remedy
+                )
+    return copies
 
 
 def flag_left_empty(rows: Rows, which: np.ndarray, name: str) -> None:

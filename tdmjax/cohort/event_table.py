@@ -13,8 +13,15 @@ import pyarrow.compute as pc
 from tdmjax.cohort.admissions import counted_from, flag_long_gaps, in_admissions, with_side_table
 from tdmjax.cohort.cohort import shard_starts
 from tdmjax.cohort.courses import in_effect_order, refuse_unlisted_doses, with_clock
-from tdmjax.cohort.covariates import read_covariates
-from tdmjax.cohort.fields import Fields, dose_fields, level_fields, refuse_infusions, skip_routes
+from tdmjax.cohort.covariates import as_written, read_covariates
+from tdmjax.cohort.fields import (
+    Fields,
+    dose_fields,
+    level_fields,
+    output_numbers,
+    refuse_infusions,
+    skip_routes,
+)
 from tdmjax.cohort.pmetrics import in_pmetrics_order, pmetrics_codes
 from tdmjax.cohort.records import Draft, hours_since_first, patients_of, settle_records
 from tdmjax.cohort.side_table import SideTable
@@ -116,7 +123,9 @@ def _records(sheet: Sheet) -> tuple[Draft, bool]:
     hours = times if kind == "elapsed" else hours_since_first(rows, times)
     patients = patients_of(rows, sheet.labels("PATIENT")) if "PATIENT" in sheet else rows.ids
     fields = {"TIME": hours} | _fields(sheet)
-    draft = Draft(rows, patients, fields, read_covariates(sheet, sheet.layout.covariates))
+    covariates = read_covariates(sheet, sheet.layout.covariates) | output_numbers(sheet)
+    covariates |= as_written(sheet, [name for name in headings.EVENTS.fields if name in sheet])
+    draft = Draft(rows, patients, fields, covariates)
     return settle_records(draft), kind == "elapsed"
 
 

@@ -115,13 +115,39 @@ def level_fields(sheet: Sheet) -> Fields:
     units = _level_units(sheet)
     refuse_unit_clash(sheet, "DV", units)
     values, signs = _results(sheet)
-    fields["DV"] = sheet.converted("DV", values, units)
+    fields["DV"] = sheet.converted("DV", values, units, _unstated_unit(sheet, values))
     if signs is not None or "CENS" in sheet or "BLQ" in sheet:
         fields |= _censored(sheet, fields, signs)
-    if "DVID" in sheet:
+    if "DVID" in sheet and sheet.account.outputs is None:
         has_result = (values > 0) | (fields["DV"] > 0)
         refuse_mixtures(sheet, "DVID", has_result & (fields.get("MDV", 0) != 1))
     return fields
+
+
+def _unstated_unit(sheet: Sheet, values: np.ndarray) -> float:
+    """Levels that state no unit are in the model's, unless their size says that they are in mg/L."""
+    account, factor = sheet.account, sheet.account.drug_units.milligrams_per_litre
+    if factor == 1 or account.takes_own_units or sheet.states_unit("DV"):
+        return 1.0
+
+    def is_own() -> bool | None:
+        if account.usual_level is None or not (values > 0).any():
+            return True if account.usual_level is None else None
+        apart = np.log(np.median(values[values > 0]) / account.usual_level)
+        return bool(abs(apart + np.log(factor)) < abs(apart))
+
+    if (own := sheet.decide("levels are in the model's unit", is_own)) is not None:
+        account.note(
+            f"DV states no unit, and is read in {account.drug_units.level if own else 'mg/L'}."
+        )
+    return factor if own else 1.0
+
+
+def output_numbers(sheet: Sheet) -> dict[str, np.ndarray]:
+    """DVID as a covariate, where a model has several outputs. It may hold their names."""
+    if "DVID" not in sheet or sheet.account.outputs is None:
+        return {}
+    return {"DVID": sheet.numbers("DVID", {x: i for i, x in enumerate(sheet.account.outputs, 1)})}
 
 
 def _level_units(sheet: Sheet) -> dict[str, float]:
@@ -177,7 +203,9 @@ def _lower_limits(sheet: Sheet) -> np.ndarray:
     if sheet.layout.unit("LLOQ"):
         limits = sheet.numbers("LLOQ") * sheet.factor("LLOQ", units)
     else:
-        limits = sheet.converted("DV", sheet.numbers("LLOQ"), units)
+        limits = sheet.converted(
+            "DV", sheet.numbers("LLOQ"), units, _unstated_unit(sheet, np.zeros(0))
+        )
     return np.where(limits > 0, limits, declared)
 
 

@@ -14,6 +14,7 @@ from tdmjax.cohort.fields import (
     Fields,
     dose_fields,
     level_fields,
+    output_numbers,
     pushed,
     read_compartments,
     refuse_infusions,
@@ -234,7 +235,7 @@ def read_levels(sheet: Sheet) -> Piece:
     """The levels that have a result."""
     _leave_out_unreported(sheet, "DV", BELOW_LIMIT)
     fields = level_fields(sheet) | ({"CMT": read_compartments(sheet)} if "CMT" in sheet else {})
-    covariates = read_covariates(sheet, sheet.layout.covariates)
+    covariates = read_covariates(sheet, sheet.layout.covariates) | output_numbers(sheet)
     return _piece(sheet, LEVEL, read_times(sheet), fields, covariates)
 
 

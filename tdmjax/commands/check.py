@@ -126,7 +126,7 @@ def check(
     if len(found.cohort.courses):
         found = _against_models(found, models, settings.cases, read.source_name(source))
     if settings.out and found.passed:
-        write_cohort(found.cohort, settings.out)
+        write_cohort(found.cohort, settings.out, any(x.drug_units.converts for x in models))
     return found
 
 

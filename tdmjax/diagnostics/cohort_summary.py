@@ -12,7 +12,7 @@ from tdmjax.engine.covariates import covariate_in_force
 from tdmjax.engine.timing import BAG_CHANGE
 from tdmjax.pk.events import infusion_hours
 from tdmjax.tables.headings import RENAL_FUNCTION
-from tdmjax.vocabulary import SCHEMES
+from tdmjax.vocabulary import AS_WRITTEN, SCHEMES
 
 LAST_OCCASION = 8
 """Later occasions are pooled with this one."""
@@ -89,7 +89,11 @@ def _dose_times(cases: Cases) -> Any:
 def _patients(baseline: pd.DataFrame, needed: Collection[str]) -> Iterator[_Row]:
     infants = "AGE" not in baseline or baseline["AGE"].median() < 1
     for name in dict.fromkeys([*_LABELS, *baseline]):
-        if name not in baseline or (name in ("PMA", "PNA") and not infants):
+        if (
+            name not in baseline
+            or name.endswith((AS_WRITTEN, "DVID"))
+            or (name in ("PMA", "PNA") and not infants)
+        ):
             continue
         values, label = baseline[name].dropna(), _LABELS.get(name, name)
         if name not in ("AGE", "SCR") and values.isin([0, 1]).all():
@@ -179,7 +183,7 @@ def dosed_levels(cases: Cases) -> pd.DataFrame:
         "daily_dose": 24 * np.where(constant, rate, amount / interval),
         "WT": covariate_in_force(cases, "WT")[levels.event],
     }
-    return pd.DataFrame(columns)[levels.dosed]
+    return pd.DataFrame(columns)[levels.dosed & cases.is_of_output]
 
 
 def _unbroken_hours(cases: Cases) -> np.ndarray:

@@ -122,11 +122,11 @@ def _forecast(
     own: Cases, case: int, result: VariantResult, times: np.ndarray, dense: Any, row: int
 ) -> pd.DataFrame:
     """The forecasts of the case's own levels, and between them variant `row` of the `dense` one."""
-    owner, level = own.targets
+    (owner, level), is_shown = own.targets, own.is_of_output[own.targets[1]]
     names = {"forecast": "level", "lower": "lower", "upper": "upper"}
     columns = {names[name]: x for name, x in result.per_target.items() if name in names}
     exact = pd.DataFrame({"time": own.events.clock[own.levels.event[level]]} | columns)[
-        owner == case
+        (owner == case) & is_shown
     ]
     between = {"time": times, "level": dense.level[row, 0]}
     if dense.quantiles is not None:
@@ -160,11 +160,11 @@ def _fit(
 def _levels(own: Cases, case: int) -> pd.DataFrame:
     time, levels = own.events.clock[own.levels.event], own.levels
     columns = {"time": time, "level": levels.value, "censored": levels.cens != 0}
-    return pd.DataFrame(columns)[: own.end[case]]
+    return pd.DataFrame(columns)[: own.end[case]][own.is_of_output[: own.end[case]]]
 
 
 def _roles(own: Cases, case: int, method: Method, scheme: str) -> np.ndarray:
-    level, name = np.arange(own.end[case]), method.labels[0].method
+    level, name = np.flatnonzero(own.is_of_output[: own.end[case]]), method.labels[0].method
     fits = METHODS[name].fits if name in METHODS else None
     oldest = {"none": own.cut, "recent": own.recent, "history": own.oldest()}.get(
         fits or "", own.oldest(method.needs.all_levels)
@@ -178,5 +178,5 @@ def _typical(histories: Histories, case: int) -> pd.DataFrame:
     own = histories.cases
     event = np.arange(own.levels.event[own.end[case] - 1] + 1)
     known = np.minimum(event + (own.options.covariate_timing == "next"), own.last_event[case])
-    clearance = histories.terms.typical_at(known)["CL"]
+    clearance = histories.terms.typical_at(known).get("CL", np.nan)
     return pd.DataFrame({"time": own.events.clock[event], "clearance": clearance})

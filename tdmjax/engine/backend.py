@@ -44,12 +44,14 @@ class Sizing:
     lanes : how many cases stand side by side. A shard takes the first that it does not overfill.
     steps, step_growth : the least room for steps, and the factor from one grade to the next.
     stride : steps in each turn of a loop over them.
+    solver_lanes : the same under differential equations, where each step waits for its slowest.
     """
 
     lanes: tuple[int, ...]
     steps: int
     step_growth: int
     shard_rows: int
+    solver_lanes: tuple[int, int]
     stride: int = 1
 
 
@@ -57,8 +59,17 @@ class Sizing:
 # 512 numbers would all fall in the same few sets of that cache. A GPU wants enough cases to fill
 # it, and few turns of a loop.
 SIZINGS = {
-    "cpu": Sizing((136, 520), steps=512, step_growth=16, shard_rows=500_000),
-    "gpu": Sizing((8192, 81_920), steps=256, step_growth=8, shard_rows=2_000_000, stride=8),
+    "cpu": Sizing(
+        (136, 520), steps=512, step_growth=16, shard_rows=500_000, solver_lanes=(40, 144)
+    ),
+    "gpu": Sizing(
+        (8192, 81_920),
+        steps=256,
+        step_growth=8,
+        shard_rows=2_000_000,
+        solver_lanes=(8192, 81_920),
+        stride=8,
+    ),
 }
 
 

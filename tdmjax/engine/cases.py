@@ -8,6 +8,7 @@ import numpy as np
 
 from tdmjax.cohort.cohort import Cohort
 from tdmjax.cohort.occasions import NO_OCCASION, number_occasions
+from tdmjax.engine.outputs import is_chosen
 from tdmjax.engine.timing import time_levels
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.events import Events, Records, expand, with_closing_samples
@@ -85,6 +86,11 @@ class Cases:
         """Whether each level is one that a fit may be given."""
         kept = (self.levels.cens == 0) | (self.options.censored != "drop")
         return (self.levels.dosed | self.fits_undosed) & ~np.isnan(self.levels.value) & kept
+
+    @cached_property
+    def is_of_output(self) -> np.ndarray:
+        """Whether each level is of the quantity that is forecast and described."""
+        return is_chosen(self.cohort, self.options)[self.events.record[self.levels.event]]
 
     @cached_property
     def is_inert(self) -> np.ndarray:

@@ -124,6 +124,10 @@ class Packer:
         )
         self._count = len(self.cases) // copies
         self._is_small = self._count <= _NARROW_BATCHES * self.sizing.lanes[0]
+        self.lanes = self.sizing.lanes[0 if self._is_small else -1]
+        if histories.model.structure.equations:
+            narrow, wide = self.sizing.solver_lanes
+            self.lanes = narrow if len(self.cases) <= _NARROW_BATCHES * narrow else wide
         self._rooms: dict[tuple[int, int], tuple[Steps, int]] = {}
         self._models: dict[int, NumericModel] = {}
 
@@ -218,7 +222,7 @@ class Packer:
     def _width(self, shape: Shape, lanes: int | None) -> int:
         """Cases of an unusual size are rare, and go in narrow batches."""
         sizing = self.sizing
-        width = lanes or sizing.lanes[0 if self._is_small else -1]
+        width = lanes or self.lanes
         is_rare = shape.steps > sizing.steps or shape.levels > _USUAL_SAMPLES
         is_rare |= shape.n_occasions > _USUAL_OCCASIONS
         narrow = min(width, sizing.lanes[0]) if is_rare else width

@@ -71,9 +71,13 @@ def _until(histories: Histories, batch: Batch, times: np.ndarray) -> Case:
         return np.broadcast_to(values[last, np.arange(len(last))], targets.time.shape)
 
     terms, *known = jax.tree.map(at_last, (steps.terms, steps.covariates, steps.iov_occasion))
-    # What is measured, and how, is as on the record of the case's first target.
+    # What is measured, and how, is as on the record of a target of the output that is forecast.
+    cases, case = histories.cases, batch.lanes[0]
+    target = cases.is_of_output[cases.cut[case] : cases.end[case]].argmax()
     frozen = len(terms) - histories.model.structure.record_terms
-    terms = terms[:frozen] + tuple(np.broadcast_to(x[:1], x.shape) for x in targets.terms[frozen:])
+    terms = terms[:frozen] + tuple(
+        np.broadcast_to(x[target], x.shape) for x in targets.terms[frozen:]
+    )
     stop = np.full_like(targets.stop, targets.stop[-1])
     present = np.broadcast_to(np.arange(len(stop))[:, None] == 0, targets.time.shape)
     samples = Samples._make([stop, present, np.broadcast_to(times, present.shape), terms, *known])

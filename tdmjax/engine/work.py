@@ -77,7 +77,8 @@ class Work:
         pending, needs = np.arange(len(self.tasks.case)), self.method.needs
         carried = carried_from_first_pass(self.packer, self.method, self.tasks)
         source = self._previous_tasks() if needs.sequential else pending
-        few = _WORTH_REGROUPING * self.packer.sizing.lanes[-1]
+        sizing, has_solver = self.packer.sizing, self.packer.histories.model.structure.equations
+        few = _WORTH_REGROUPING * (self.packer.lanes if has_solver else sizing.lanes[-1])
         for is_last in (False, False, True):
             finishes = is_last or len(pending) < few or not needs.broadcasts
             unfinished = [pending[:0]]

@@ -27,16 +27,51 @@ def module_of(method: str) -> ModuleType:
     """The module of a built-in method.
 
     Its `build(model, settings)` gives the `Method`s or `Learner`s of those of its methods that the
-    settings name. Its `describe(method, manifest)` gives a sentence for the report.
+    settings name. Its `describe(method, manifest)` gives a sentence for the report. It may have
+    a `refusal(model)`.
     """
     return import_module(f"tdmjax.methods.{METHODS[method].module}")
+
+
+def refusal(method: Any, model: PopulationModel) -> str | None:
+    """Why a built-in method cannot run under this model, if it cannot."""
+    module = module_of(method) if isinstance(method, str) else None
+    return module.refusal(model) if module and hasattr(module, "refusal") else None
+
+
+def applicable_methods(
+    models: Sequence[PopulationModel], settings: MethodSettings
+) -> tuple[tuple[Any, ...], list[str]]:
+    """The methods that can run under some model, and a notice of each that cannot under one.
+
+    A method that was asked for by name is refused.
+    """
+    reasons = {
+        (x, model.name): refusal(x, model)
+        for x in METHODS
+        if x in settings.methods
+        for model in models
+    }
+    refused = {pair: reason for pair, reason in reasons.items() if reason}
+    usual = type(settings).model_fields["methods"].default
+    for (name, model), reason in refused.items():
+        if name not in usual or not all(x in settings.methods for x in usual):
+            raise InputError(
+                f"methods: {name} cannot run under {model}, since {reason}. Leave it out."
+            )
+    idle = {name for name, _ in refused if all((name, model.name) in refused for model in models)}
+    kept = tuple(x for x in settings.methods if callable(x) or x not in idle)
+    return kept, [
+        f"{model}: {name} is left out, since {reason}." for (name, model), reason in refused.items()
+    ]
 
 
 def build_methods(
     model: PopulationModel, settings: MethodSettings
 ) -> tuple[list[Method], list[Learner]]:
     """Those that are ready to run, the user's own last, and those that must be trained first."""
-    modules = dict.fromkeys(module_of(name) for name in METHODS if name in settings.methods)
+    names = [name for name in METHODS if name in settings.methods and not refusal(name, model)]
+    modules = dict.fromkeys(map(module_of, names))
     built = [one for module in modules for one in module.build(model, settings)]
     learners = [one for one in built if hasattr(one, "train")]
     return [one for one in built if not hasattr(one, "train")] + _own_methods(settings), learners

@@ -89,6 +89,10 @@ def build(model: PopulationModel, settings: MethodSettings) -> list[Method]:
     return [FirstOrder()]
 
 
+def refusal(model: PopulationModel) -> str | None:
+    return "one line cannot join levels of several outputs" if model.output_column else None
+
+
 def describe(method: str, manifest: Mapping[str, Any]) -> str:
     return "The first-order method used the Sawchuk-Zaske equations."
 

@@ -328,6 +328,20 @@ def build(model: PopulationModel, settings: MethodSettings) -> list[base.Learner
     return [KalmanLearner(settings.kalman, settings.values_of(KALMAN))]
 
 
+def refusal(model: PopulationModel) -> str | None:
+    structure, solves = model.structure, model.structure.equations is not None
+    reasons = {
+        "its filter needs one residual error whose SD follows the level alone": not model.error.has_sds,
+        "its filter lets clearance drift, and no line is named CL, VMAX or VM": "CL"
+        not in structure.names,
+        "its filter holds the logarithm of each amount, and one can be negative": not model.stays_positive,
+        "its filter takes back a dose whose lag has changed, which needs linear kinetics": (
+            solves and structure.random.intersection(structure.of_doses("ALAG"))
+        ),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
 def describe(method: str, manifest: Mapping[str, Any]) -> str:
     settings = manifest["settings"]
     values = {name.replace("_", " "): settings.get(f"kalman_{name}") for name in PRIORS}

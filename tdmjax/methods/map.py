@@ -91,7 +91,9 @@ class _Grid:
 
 
 def map_forecasts(grid: _Grid, model: NumericModel, case: Case) -> Forecast:
-    fit = fit_map(model, case, grid.coefs[:, None] * grid.scale, grid.optimizer, grid.count)
+    fit = fit_map(
+        model.coarse(), case, grid.coefs[:, None] * grid.scale, grid.optimizer, grid.count
+    )
 
     def forecast(row: Array, level: Array) -> Array:
         return level.at[row].set(predict_targets(model, case, fit.eta[row]))

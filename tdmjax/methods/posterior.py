@@ -53,7 +53,7 @@ class Posterior:
         return [f"probability_{i + 1}" for i in range(points) if points <= _MOST_COLUMNS]
 
     def __call__(self, model: NumericModel, case: Case) -> base.Forecast:
-        model, case = with_full_likelihood(model, case)
+        model, case = with_full_likelihood(model.coarse(), case)
         if self.support is None:
             return _forecast(model, case, continuous_predictive(model, case, _TRUE_SCORES), {})
         result = discrete_predictive(model, case, self.support, _TRUE_SCORES)

@@ -12,7 +12,13 @@ from tdmjax.model.residual import observed, usual_error
 from tdmjax.model.scope import Scope, declared_factor
 from tdmjax.model.split import split
 from tdmjax.model.structure import DISPOSITION_PARAMETERS, PARAMETERS, Structure
-from tdmjax.model.system import System, as_closed_form, as_equations, states_reaching
+from tdmjax.model.system import (
+    System,
+    as_closed_form,
+    as_equations,
+    states_reaching,
+    stays_positive,
+)
 from tdmjax.units import STANDARD_COVARIATES
 
 # The power of time in the unit of each kind of parameter that has one.
@@ -67,6 +73,7 @@ def build_model(file: schema.ModelFile, text: str, source: str) -> PopulationMod
         laplace=file.estimation.laplace,
         output_column=(file.output_column or "DVID" * (len(file.outputs) > 1)).upper() or None,
         outputs=tuple(file.outputs),
+        stays_positive=stays_positive(system, file.values),
         sampled=_sampled(file, structure),
     )
 

@@ -98,6 +98,7 @@ class PopulationModel:
     output_column : the column that tells several measured quantities apart.
     outputs : their names, where the file gives them.
     sampled : the CMT that a level may have; empty if it may have any.
+    stays_positive : whether no amount can fall below 0.
     notices : what every result under this model should say of it.
     stream : the control stream that it came from, which has its data rules.
     """
@@ -129,6 +130,7 @@ class PopulationModel:
     output_column: str | None
     outputs: tuple[str, ...]
     sampled: tuple[int, ...]
+    stays_positive: bool
     notices: tuple[str, ...] = ()
     stream: Any = field(default=None, repr=False)
 

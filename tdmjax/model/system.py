@@ -162,12 +162,27 @@ def _closed_parameters(
         yield "KA", slope[2, 1]
 
 
+def stays_positive(system: System, values: Mapping[str, float]) -> bool:
+    """Whether no compartment loses anything while it is empty."""
+    graph = system.graph
+    empty = [
+        graph.substituted([node], {system.state(x): graph.number(0)})[0]
+        for x, node in system.rates.items()
+    ]
+    if not empty:
+        return True
+    return bool(
+        (probe(graph, [*empty, *system.initial.values()], values, is_small=True) >= 0).all()
+    )
+
+
 def probe(
-    graph: Graph, results: list[int], values: Mapping[str, float], count: int = _PROBES
+    graph: Graph, results: list[int], values: Mapping[str, float], is_small: bool = False
 ) -> np.ndarray:
     """`results` at random inputs, [result, probe], to test an identity that algebra would miss.
 
-    Data take the numbers that the formulas mention, so that every branch has its turn.
+    Data take the numbers that the formulas mention, so that every branch has its turn. An
+    identity that holds only near the typical patient `is_small`, and keeps data positive.
     """
     program, rng = graph.program(results), np.random.default_rng(0)
     mentioned = [
@@ -175,7 +190,9 @@ def probe(
         1,
         *(x + nudge for x in program.inputs("number") for nudge in (0, 0, -0.5, 0.5)),
     ]
-    count *= 1 + 64 * any(step.operation == "where" for step in program.steps)
+    count = _PROBES * (
+        1 + 64 * (not is_small and any(x.operation == "where" for x in program.steps))
+    )
 
     def positive(_: object) -> np.ndarray:
         return rng.lognormal(0, 0.5, count)

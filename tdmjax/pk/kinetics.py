@@ -27,6 +27,9 @@ TIE_HOURS = 2 / TICKS_PER_HOUR
 FOREVER = 1e30
 """The span of a reset, in hours."""
 
+FINE, COARSE = 1e-6, 3e-4
+"""Tolerances of a solver. The second leaves a level within about 1e-4, at a third of the cost."""
+
 UNDOSED = -1
 
 MOST_STEPS = 1_000_000
@@ -140,12 +143,16 @@ class LinearKinetics:
 
 @dataclass(frozen=True)
 class OdeKinetics:
-    """Any number of compartments, by a solver with error control. Its fields are `Structure`'s."""
+    """Any number of compartments, by a solver with error control. Its fields are `Structure`'s.
+
+    The `tolerance` is of each of the solver's steps, relative to the amounts.
+    """
 
     numbers: tuple[int, ...]
     dosed: tuple[int, ...]
     equations: Equations
     prediction: Program | None
+    tolerance: float
 
     linear: ClassVar[bool] = False
 
@@ -178,11 +185,11 @@ class OdeKinetics:
         return np.inf
 
 
-def kinetics_of(structure: Structure) -> Kinetics:
+def kinetics_of(structure: Structure, tolerance: float = FINE) -> Kinetics:
     if structure.equations is None:
         return LinearKinetics(structure.compartments, structure.oral, structure.prediction)
     return OdeKinetics(
-        structure.numbers, structure.dosed, structure.equations, structure.prediction
+        structure.numbers, structure.dosed, structure.equations, structure.prediction, tolerance
     )
 
 

@@ -1,6 +1,6 @@
 """A population model as compiled code sees it, with its prior and its residual error."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from numpy.random import Generator
 
 from tdmjax.model.population import PopulationModel
 from tdmjax.model.structure import Structure
-from tdmjax.pk.kinetics import Kinetics, kinetics_of
+from tdmjax.pk.kinetics import COARSE, FINE, Kinetics, kinetics_of
 from tdmjax.pk.small_algebra import FEW_ETAS, dot
 
 
@@ -39,6 +39,7 @@ class NumericModel:
     likelihood : whether the objective has its ln(variance) term: 1 or 0.
     interaction : whether a MAP fit moves the residual variance with the etas.
     laplace : whether the marginal likelihood takes the exact Hessian, and not its expectation.
+    tolerance : that of the solver, where the model has equations.
     """
 
     cholesky: Float[Array, "eta eta"]
@@ -52,10 +53,15 @@ class NumericModel:
     occasion_etas: tuple[int, ...] = field(metadata={"static": True})
     interaction: bool = field(default=True, metadata={"static": True})
     laplace: bool = field(default=False, metadata={"static": True})
+    tolerance: float = field(default=FINE, metadata={"static": True})
 
     @property
     def kinetics(self) -> Kinetics:
-        return kinetics_of(self.structure)
+        return kinetics_of(self.structure, self.tolerance)
+
+    def coarse(self) -> "NumericModel":
+        """For the many simulations of a search or an integral. A closed form stays exact."""
+        return replace(self, tolerance=COARSE) if self.structure.equations else self
 
     def eta(self, z: Float[Array, "eta ..."]) -> Float[Array, "eta ..."]:
         """Random effects from their standardised form."""

@@ -13,6 +13,7 @@ from tdmjax.diagnostics.samples import scored_sample, shard_samples
 from tdmjax.engine.cases import Cases, forecast_cases, whole_courses
 from tdmjax.engine.covariates import misfits
 from tdmjax.engine.histories import Histories, build_histories
+from tdmjax.engine.outputs import output_values
 from tdmjax.engine.run import run_methods
 from tdmjax.evaluation.errors import scored_by_any
 from tdmjax.evaluation.evaluate import tally
@@ -85,9 +86,16 @@ class StudyJob:
             results += self._combined(results)
         strata = [by.column for by in self.plan.stratifiers]
         targets = describe_targets(cases, [*REGRESSION_COVARIATES, *strata])
+        wanted = cases.is_of_output[cases.targets[1]]
+        if not wanted.any():
+            return ShardResult({}, Tally(), counts)
+        if not wanted.all():
+            targets = targets[wanted].reset_index(drop=True)
+            results = [one.of_targets(wanted) for one in results]
         tables = study_tables(cases, targets, results, self._columns())
         tables |= shard_samples(cases, targets, results, self.sampled_key)
-        scored = scored_by_any(targets, results, self.plan.options)
+        scored = wanted.copy()
+        scored[wanted] = scored_by_any(targets, results, self.plan.options)
         tables |= scored_sample(cases, scored, self.described_key)
         counts.update(count_scored(cases, scored))
         return ShardResult(tables, tally(targets, results, self.plan), counts)
@@ -127,6 +135,9 @@ class FitJob:
         parameters = identifiers(cases, cases.course) | _filled(fit.per_fit, names, len(cases))
         parameters |= {"n_levels": fit.n_levels, "status": status_column(fit.status)}
         predictions = describe_levels(cases, level)
+        if column := self.model.output_column:
+            record = cases.events.record[cases.levels.event[level]]
+            predictions["output"] = pa.array(output_values(cohort, column)[record])
         predictions |= _filled(fit.per_level, self.method.columns.per_level, len(level))
         predictions["status"] = status_column(
             np.where(
@@ -154,9 +165,11 @@ def count_cases(cases: Cases) -> Counter[str]:
     counts = {
         "cases": len(cases),
         "courses_forecast": studied,
-        "levels_forecast": len(cases.targets[0]),
+        "levels_forecast": int(np.count_nonzero(cases.is_of_output[cases.targets[1]])),
         "left_out/courses_with_under_two_occasions": len(cases.cohort.courses) - studied,
     }
+    if cases.options.output:
+        counts["left_out/levels_of_other_outputs_fitted_only"] = int((~cases.is_of_output).sum())
     return Counter(counts | _count_unusable(cases))
 
 

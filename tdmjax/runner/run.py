@@ -13,8 +13,9 @@ from tdmjax.cohort.read import as_source
 from tdmjax.engine.backend import SIZINGS, find_devices, seconds_spent, standard_settings
 from tdmjax.engine.cases import Cases, timed_for
 from tdmjax.engine.compatibility import require_usable
+from tdmjax.engine.outputs import with_output
 from tdmjax.methods.base import Learned, Learner
-from tdmjax.methods.build import build_methods
+from tdmjax.methods.build import applicable_methods, build_methods
 from tdmjax.model.population import PopulationModel
 from tdmjax.progress import Progress, showing
 from tdmjax.runner.folder import Inputs, ResultFolder, claim_output
@@ -75,8 +76,8 @@ class Run(Generic[S_co]):
         conclusions: Conclusions,
         report: Reporter | None = None,
     ) -> Result:
-        own = [f"{model.name}: {text}" for model in self.models for text in model.notices]
-        conclusions = conclusions | {"notices": [*own, *conclusions.get("notices", ())]}
+        notices = [*self.manifest["notices"], *conclusions.get("notices", ())]
+        conclusions = conclusions | {"notices": notices}
         return conclude(tables, self.manifest | conclusions, self.folder, self.began, report)
 
 
@@ -87,7 +88,7 @@ def running(
     began = seconds_spent()
     models = load_models(settings.model)
     source = as_source(given, settings.reading.mapping, models)
-    settings = settings.model_copy(update={"cases": timed_for(models, settings.cases)})
+    settings, notices = _for_models(settings, models)
     inputs = Inputs.of(source, settings, models)
     folder, device = claim_output(settings, inputs), find_devices(settings.cases.device)[0]
     shard_rows = settings.sharding.shard_rows or SIZINGS[device.platform].shard_rows
@@ -100,13 +101,32 @@ def running(
             surveyed.account.note(
                 f"`check` had already left out {counted(given.left_out, 'patient')}."
             )
+        if "output" in settings.options():
+            chosen = with_output(settings.cases, models, surveyed.sample)
+            settings = settings.model_copy(update={"cases": chosen})
+            notices += (
+                [f"Levels with {chosen.output} are forecast, and all are fitted."]
+                if chosen.output
+                else []
+            )
         manifest = begin_manifest(command, settings, inputs.hashes(), models)
+        manifest["notices"] = notices
         manifest["device"] = "a Dask cluster" if settings.sharding.scheduler else device.device_kind
         manifest["cohort"] = surveyed.account.summary()
         manifest = without_named_patients(manifest, surveyed.sample.courses)
         identity = identity_of(manifest, settings.reading, shard_rows)
         with working(folder, identity), standard_settings():
             yield Run(settings, models, surveyed, device, folder, manifest, progress, began)
+
+
+def _for_models(settings: S, models: Sequence[PopulationModel]) -> tuple[S, list[str]]:
+    """The settings with what the models decide, and what a result should say of these models."""
+    notices = [f"{model.name}: {text}" for model in models for text in model.notices]
+    changes: dict[str, Any] = {"cases": timed_for(models, settings.cases)}
+    if isinstance(settings, MethodSettings) and "methods" in settings.options():
+        changes["methods"], left_out = applicable_methods(models, settings)
+        notices += left_out
+    return settings.model_copy(update=changes), notices
 
 
 def working(folder: ResultFolder | None, identity: Mapping[str, Any]) -> AbstractContextManager:

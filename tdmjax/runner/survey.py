@@ -20,6 +20,7 @@ from tdmjax.settings.groups import ReadOptions
 from tdmjax.tables.account import Account
 from tdmjax.tables.headings import KNOWN_COVARIATES, RENAL_FUNCTION
 from tdmjax.units import conversion
+from tdmjax.vocabulary import AS_WRITTEN
 
 SAMPLE_PATIENTS = 5000
 # A cohort that takes more memory than this is read a second time rather than kept.
@@ -76,7 +77,10 @@ def survey(
     account, name, options = account_for(models, settings), source_name(source), settings.reading
     account.needed = with_sources({*(account.needed or ()), *also})
     ranged = (name for model in models for name in model.ranges)
-    account.kept = frozenset([*(account.needed or ()), *ranged, *RENAL_FUNCTION])
+    wanted = [name.removesuffix(AS_WRITTEN) for name in account.needed]
+    account.kept = frozenset(
+        [*account.needed, *wanted, *settings.covariates_read(), *ranged, *RENAL_FUNCTION]
+    )
     account.keeps_indicators = isinstance(settings, StudySettings) and settings.report
     kept: list[Packed] | None = []
     sample: list[Cohort] = []
@@ -132,9 +136,28 @@ def account_for(models: Sequence[PopulationModel], *settings: CohortSettings) ->
     """
     names = {name for model in models for name in model.covariates}
     names |= set() if models else set(KNOWN_COVARIATES)
+    # Under a control stream, no column is refused for its size merely because a method may use it.
+    are_streams = bool(models) and all(model.follows_nonmem for model in models)
     for each in settings:
-        names |= each.covariates_read() | {x.name for x in parse_criteria(each.reading.include)}
-    return Account(needed=with_sources(names), wanted_units=_units(models))
+        names |= each.covariates_read() - (each.covariates_of_methods() if are_streams else set())
+        names |= {x.name for x in parse_criteria(each.reading.include)}
+    account = Account(needed=with_sources(names), wanted_units=_units(models))
+    if several := next((model for model in models if model.output_column), None):
+        account.outputs = several.outputs
+    if own := _with_own_units(models):
+        account.drug_units, account.usual_level = own.drug_units, own.monitoring.level
+        account.takes_own_units = own.follows_nonmem
+    return account
+
+
+def _with_own_units(models: Sequence[PopulationModel]) -> PopulationModel | None:
+    """The model that decides the unit of a column that states none."""
+    streams = {model.drug_units: model for model in models if model.follows_nonmem}
+    if len({(x.milligrams, x.milligrams_per_litre, x.hours) for x in streams}) > 1:
+        first, second = (model.name for model in list(streams.values())[:2])
+        raise InputError(f"The streams {first} and {second} differ in their units. Run them apart.")
+    others = (model for model in models if model.drug_units.milligrams_per_litre != 1)
+    return next(iter(streams.values()), None) or next(others, None)
 
 
 def _units(models: Sequence[PopulationModel]) -> dict[str, str]:

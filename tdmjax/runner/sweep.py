@@ -42,6 +42,7 @@ class SweepJob(jobs.StudyJob):
         counts, table = jobs.count_cases(cases), describe_targets(cases, ())
         # As in a study, only patients with a level of some scheme are resampled.
         listed = np.any([cases.has(scheme) for scheme in self.schemes], axis=0)[cases.targets[0]]
+        listed &= cases.is_of_output[cases.targets[1]]
         scored, tally = np.zeros(len(listed), bool), Tally()
         if listed.any():
             targets = Targets(table[listed], self.plan.options)
@@ -51,7 +52,7 @@ class SweepJob(jobs.StudyJob):
                 results = self._tallied(packer, entry.methods, targets, listed)
                 counts.update(jobs.count_misfits(histories))
                 counts.update(jobs.count_unfitted(cases, results))
-                scored |= scored_by_any(table, results, self.plan.options)
+                scored |= listed & scored_by_any(table, results, self.plan.options)
             tally = targets.tally
         counts.update(jobs.count_scored(cases, scored))
         return jobs.ShardResult(scored_sample(cases, scored, self.described_key), tally, counts)

@@ -81,7 +81,7 @@ def study_tables(
     cases: Cases, targets: pd.DataFrame, results: Sequence[VariantResult], columns: Columns
 ) -> dict[str, pa.Table]:
     """`forecasts` and `fits`, and `paths` if any method reports on each level that it fitted."""
-    case = cases.targets[0]
+    case = results[0].case
     described = {
         name: pa.array(values.astype("str"), pa.string())
         if values.dtype == "category"

@@ -53,7 +53,7 @@ def train_learner(
         numeric_model(model),
         *(cases.first[own], cases.cut[own], cases.end[own], patient[kept][cases.course[own]], fold),
         applies=packer.histories.terms.status[own] == Status.OK,
-        value=np.where(cases.is_fittable, levels.value, np.nan),
+        value=np.where(cases.is_fittable & cases.is_of_output, levels.value, np.nan),
         cens=levels.cens,
         scheme=levels.scheme,
         forecast=forecast,

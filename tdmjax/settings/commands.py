@@ -28,7 +28,7 @@ _METHODS_HELP = (
     "Which methods run. conventional-all, MAP on all earlier levels, may be named, and joins "
     "conventional beside any method that sees them all."
 )
-_OF_FORECASTS = ("history", "covariates", "peak_window", "trough_window")
+_OF_FORECASTS = ("history", "covariates", "output", "peak_window", "trough_window")
 _OF_STUDIES = ("average_models", "optimizer")
 _OF_SHARDS = tuple(groups.ShardOptions.model_fields)
 _SWEPT = tuple(groups.SweptOptions.model_fields)
@@ -57,6 +57,10 @@ class CohortSettings(OutputSettings):
 
     def covariates_read(self) -> set[str]:
         """The covariates that the options name, besides those of the models and criteria."""
+        return set()
+
+    def covariates_of_methods(self) -> set[str]:
+        """Those of them that a method reads if they are there."""
         return set()
 
 
@@ -129,6 +133,9 @@ class MethodSettings(RunSettings):
         return [] if self.cases.history == "all" else list(dict.fromkeys(names))
 
     def covariates_read(self) -> set[str]:
+        return self.covariates_of_methods()
+
+    def covariates_of_methods(self) -> set[str]:
         names = {self.kalman.kalman_marker} if KALMAN in self.methods else set()
         for method in self.methods:
             reader = METHODS[method] if isinstance(method, str) else getattr(method, "needs", None)

@@ -75,7 +75,7 @@ class CaseOptions(Options):
     covariate_timing: Literal["previous", "next"] = Field(
         "previous",
         description="Between two records, the earlier covariate value holds, or the later one "
-        "(as in NONMEM).",
+        "(as in NONMEM, and by default for a control stream).",
     )
     objective: Literal["likelihood", "least-squares"] = Field(
         "likelihood",
@@ -106,6 +106,12 @@ class CaseOptions(Options):
         "updated",
         description="During the lead time, use covariates as they were recorded, or hold them at "
         "the last fitted level.",
+    )
+    output: str | None = Field(
+        None,
+        coerce_numbers_to_str=True,
+        description="Where a model has several outputs, the name, DVID or CMT of the one to "
+        "forecast. All are fitted. Default: the first.",
     )
     peak_window: tuple[float, float] = Field(
         (0.5, 2.0), description="A peak is drawn this many hours after an infusion ends: FROM,TO."

@@ -56,6 +56,7 @@ class CheckKeywords(CohortKeywords, total=False):
     objective: Literal["likelihood", "least-squares"] | None
     history: Literal["last", "all"] | None
     covariates: Literal["updated", "frozen"] | None
+    output: str | None
     peak_window: str | Iterable[float] | None
     trough_window: float | None
 

@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tdmjax.errors import InputError
+from tdmjax.units import DrugUnits
 
 # A place is one integer: the number of the file, above the row within it.
 ROWS_PER_FILE = 1 << 40
@@ -167,6 +168,9 @@ class Account:
     notes : what was inferred or derived, in sentences.
     needed, wanted_units : given by the caller: the covariates that something will use, or None for
         all, and the units that a model wants. A fault in any other covariate stops nothing.
+    drug_units, usual_level : given by the caller: a model's own units and the size of its levels.
+    takes_own_units : given by the caller: whether a column that states no unit is in those.
+    outputs : given by the caller: the names of the quantities that DVID may tell apart, if it may.
     kept, keeps_indicators : given by the caller: the covariates of an event table to read besides
         the known ones, or None for all, and whether also to read any that holds only 0 and 1.
     indicators, unread : the columns read for that reason alone, and those that are not read.
@@ -185,6 +189,10 @@ class Account:
     columns_not_used: list[str] = field(default_factory=list)
     needed: frozenset[str] | None = None
     wanted_units: dict[str, str] = field(default_factory=dict)
+    drug_units: DrugUnits = field(default_factory=DrugUnits)
+    usual_level: float | None = None
+    takes_own_units: bool = False
+    outputs: tuple[str, ...] | None = None
     kept: frozenset[str] | None = None
     keeps_indicators: bool = False
     indicators: set[str] | None = None
@@ -206,6 +214,10 @@ class Account:
             Findings(listed_per_kind),
             needed=self.needed,
             wanted_units=self.wanted_units,
+            drug_units=self.drug_units,
+            usual_level=self.usual_level,
+            takes_own_units=self.takes_own_units,
+            outputs=self.outputs,
             kept=self.kept,
             indicators=self.indicators,
             totals=self.totals,

@@ -155,11 +155,20 @@ class Sheet:
 
     def factor(self, name: str, factors: dict[str, float], default: float = 1.0) -> float:
         """What converts a column from the unit that the mapping or its heading gives."""
-        unit = self.layout.unit(name)
+        unit = self.layout.unit(name) or self._own_unit(name) or None
         factor = default if unit is None else unit_factor(factors, unit)
         if factor is None:
             self.refuse_column(name, f'"{unit}" is not one of its units', _units(name, factors))
         return factor or default
+
+    def _own_unit(self, name: str) -> str | None:
+        """That of a control stream, which is empty if it declares none."""
+        own = self.account.drug_units
+        units = {"TIME": own.time, "AMT": own.dose, "DV": own.level}
+        return units.get(name) if self.account.takes_own_units else None
+
+    def states_unit(self, name: str) -> bool:
+        return bool(self.layout.unit(name) or self._unit_column(name))
 
     def common_factor(self, name: str, factors: dict[str, float]) -> float:
         """As `factor`, or by the column of units; NaN if its rows differ."""
@@ -178,6 +187,18 @@ class Sheet:
         self, name: str, values: np.ndarray, factors: dict[str, float], default: float = 1.0
     ) -> np.ndarray:
         """Values in the default unit: from each row's unit, or else from the column's."""
+        converted = self._converted(name, values, factors, default)
+        if self._own_unit(name) == "" and (np.abs(converted - values) > 0).any():
+            self.refuse_column(
+                name,
+                "it states a unit, and the control stream does not",
+                "Declare the stream's [units] beside it, as in run1.units.toml for run1.mod.",
+            )
+        return converted
+
+    def _converted(
+        self, name: str, values: np.ndarray, factors: dict[str, float], default: float
+    ) -> np.ndarray:
         factor = self.factor(name, factors, default)
         if name in self.layout.names and self.layout.stated(name) and not self.layout.unit(name):
             fault = f"{{}} is not written as {self.layout.stated(name)}"

@@ -143,7 +143,9 @@ class Problem(NamedTuple):
         lowest = here.value + dot(here.gradient, taken) / 2
         minimum = fusion_barrier(jnp.concatenate(fusion_barrier([lowest[None], z + taken])))
         distance = length_in_eta(model, step)
-        converged = fusion_barrier((distance < TOLERANCE) & (length_in_eta(model, z) < _RUN_OFF))
+        # A solver's error makes the objective slightly rough.
+        tolerance = max(TOLERANCE, 3 * model.tolerance)
+        converged = fusion_barrier((distance < tolerance) & (length_in_eta(model, z) < _RUN_OFF))
         return Iterate(predictions.mean, data, curvature, minimum, distance, converged, convex)
 
     def step(self, descent: Descent, iterate: Iterate, flat_coef: Array, afresh: Array) -> Descent:

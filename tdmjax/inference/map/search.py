@@ -93,9 +93,11 @@ def _iteration(
 ) -> _Search:
     model, task, z = problem.model, search.task, search.descent.z
     flat_coef = row_at(coefs, task.coef)
-    iterate = problem.evaluate(search.descent, flat_coef, task.iteration == 0)
+    running, descent = task.chain < search.chains, search.descent
+    if model.structure.equations:  # a solver takes no step for a NaN, so the rest need not wait
+        descent = descent._replace(z=jnp.where(running, z, jnp.nan))
+    iterate = problem.evaluate(descent, flat_coef, task.iteration == 0)
     found, known = iterate.minimum, row_at(search.best, task.coef)
-    running = task.chain < search.chains
     converged, failed = running & iterate.converged, task.iteration >= problem.stepper.patience
     kept = fusion_barrier(jnp.where(converged & (found[0] < known[0]), found, known))
     change = search.change.after(task, converged & (found[0] < known[0] - 1e-6), found[1:])

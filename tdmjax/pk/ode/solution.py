@@ -20,8 +20,6 @@ from tdmjax.pk.kinetics import FOREVER, TIE_HOURS, OdeKinetics, evaluate
 from tdmjax.pk.ode.rosenbrock import ORDER, Vector, attempt
 from tdmjax.pk.small_algebra import fusion_barrier
 
-TOLERANCE = 1e-6
-"""Of each solver step, relative to the amounts."""
 MOST_ATTEMPTS = 2_000
 """Between two events. Past that the amounts are NaN."""
 MOST_CYCLES = 300
@@ -70,7 +68,9 @@ def advance(
         new = solve(held, jnp.where(resets, 0.0, step.span))
     else:
         start = [jnp.where(step.steady, a, b) for a, b in zip(initial, held, strict=True)]
-        new = _repeated(solve, start, jnp.where(resets, 0.0, step.span), step.steady)
+        new = _repeated(
+            solve, start, jnp.where(resets, 0.0, step.span), step.steady, kinetics.tolerance / 3
+        )
         new = [
             jnp.where(step.steady, a + b - c, a) for a, b, c in zip(new, held, initial, strict=True)
         ]
@@ -194,7 +194,7 @@ def _error(
         jnp.abs(error) / (jnp.abs(value) + share * top + floor)
         for value, error, share, top in zip(y, errors, shares, highest, strict=True)
     )
-    largest = reduce(jnp.maximum, ratios) * (1 / TOLERANCE)
+    largest = reduce(jnp.maximum, ratios) * (1 / kinetics.tolerance)
     return jnp.where(jnp.isnan(largest), jnp.inf, largest)
 
 
@@ -216,7 +216,7 @@ class _Cycle(NamedTuple):
     running: Array
 
 
-def _repeated(solve: Any, start: Vector, span: Array, steady: Array) -> Vector:
+def _repeated(solve: Any, start: Vector, span: Array, steady: Array, tolerance: float) -> Vector:
     """The step once or, where it is `steady`, until repeating it changes nothing.
 
     The changes soon shrink by a constant ratio, and every third cycle then adds all that are to
@@ -236,7 +236,7 @@ def _repeated(solve: Any, start: Vector, span: Array, steady: Array) -> Vector:
         ratio = (overlap / (sum(x * x for x in before) + 1e-300)).clip(0, 0.9999)
         ratio = jnp.where(old.count % 3 == 0, old.ratio, ratio)
         largest = reduce(jnp.maximum, map(jnp.abs, now))
-        settled = (old.count > 1) & (largest < TOLERANCE * (1 - jnp.maximum(ratio, old.ratio)))
+        settled = (old.count > 1) & (largest < tolerance * (1 - jnp.maximum(ratio, old.ratio)))
         running = old.running & steady & ~settled & ~jnp.isnan(largest)
         # A long extrapolation is not to be trusted.
         ahead = jnp.minimum(ratio / (1 - ratio), 0.9 / (largest + 1e-300))
