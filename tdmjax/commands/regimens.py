@@ -6,10 +6,10 @@ from tdmjax.cohort.read import CohortArgument
 from tdmjax.commands import with_keywords
 from tdmjax.engine.cases import forecast_cases, open_courses
 from tdmjax.errors import InputError
+from tdmjax.methods.build import refusal
 from tdmjax.methods.kalman import Kalman, KalmanLearner
 from tdmjax.model.load import ModelArgument
 from tdmjax.model.population import PopulationModel
-from tdmjax.pk.kinetics import kinetics_of
 from tdmjax.progress import Progress
 from tdmjax.regimen.exposure import KalmanStates, PosteriorStates, StateModel
 from tdmjax.regimen.job import RegimensJob
@@ -64,7 +64,10 @@ def regimens(
                 "Add it, or give --doses in mg."
             )
         states, entries = _state_model(run, chosen)
-        finished = run.compute(RegimensJob(chosen, states, candidates, settings.cases))
+        job = RegimensJob(
+            chosen, states, _in_milligrams_per_litre(candidates, chosen), run.settings.cases
+        )
+        finished = run.compute(job)
         notices += [notice for entry in entries for notice in entry.notices]
         found: Conclusions = {"notices": notices, "counts": nested(finished.counts)}
         return run.conclude(finished.parts, training_record(entries) | found)
@@ -86,12 +89,14 @@ def _completed(settings: RegimenSettings, model: PopulationModel) -> RegimenSett
     asked = settings.candidates
     route = asked.route or ("oral" if model.structure.oral else "iv")
     usual = _VANCOMYCIN if _is_vancomycin(model) else {}
+    if model.monitoring.infusion is not None:
+        usual = usual | {"infusion_hours": (model.monitoring.infusion,)}
     usual = {"infusion_hours": (0.0,)} if route == "oral" else usual
     lists = {name: getattr(asked, name) or usual.get(name, ()) for name in _VANCOMYCIN}
     filled = asked.model_copy(
         update={name: tuple(sorted(set(values))) for name, values in lists.items()}
         | {"route": route, "dose_unit": asked.dose_unit or ("mg" if asked.doses else "mg/kg")}
-        | ({} if asked.targets else {"target_auc24": _AUC24})
+        | ({} if asked.targets else _usual_target(model))
     )
     if problems := _candidate_problems(filled, model) + _unusable_options(settings, model):
         raise InputError.listing("The list of settings", problems)
@@ -99,6 +104,22 @@ def _completed(settings: RegimenSettings, model: PopulationModel) -> RegimenSett
     shard_rows = settings.sharding.shard_rows or min(_SHARD_CELLS // rows, 100_000)
     sharding = settings.sharding.model_copy(update={"shard_rows": shard_rows})
     return settings.model_copy(update={"candidates": filled, "sharding": sharding})
+
+
+def _usual_target(model: PopulationModel) -> dict[str, tuple[float, ...]]:
+    """In the model's unit, as a user would give it."""
+    if (trough := model.monitoring.trough) is None:
+        return {"target_auc24": _AUC24}
+    unit = model.drug_units.milligrams_per_litre
+    return {"target_trough": tuple(float(f"{end / unit:.12g}") for end in trough)}
+
+
+def _in_milligrams_per_litre(candidates: RegimenOptions, model: PopulationModel) -> RegimenOptions:
+    unit = model.drug_units.milligrams_per_litre
+    windows = {
+        f"target_{x}": (low * unit, high * unit) for x, (low, high) in candidates.targets.items()
+    }
+    return candidates.model_copy(update=windows)
 
 
 def _is_vancomycin(model: PopulationModel) -> bool:
@@ -126,11 +147,13 @@ def _candidate_problems(filled: RegimenOptions, model: PopulationModel) -> list[
 
 def _unusable_options(settings: RegimenSettings, model: PopulationModel) -> list[str]:
     asked = settings.candidates
+    of_records = sorted(model.record_items & {"AMT", "RATE", "DUR", "II", "EVID"})
+    reason = refusal(asked.method, model)
     of_filter = sorted(settings.kalman.model_fields_set | settings.model_fields_set & {"trained"})
     checks = {
-        f"model: {model.name} is not linear, so its doses cannot be added up. Choose another.": (
-            not kinetics_of(model.structure).linear
-        ),
+        f"model: {model.name} reads {' and '.join(of_records)} from a dose's record, which a "
+        "candidate dose does not have. Choose another model.": of_records,
+        f"method: kalman cannot run under {model.name}, since {reason}. Use posterior.": reason,
         f"route: the model {model.name} has no depot (no KA). Use iv.": (
             asked.route == "oral" and not model.structure.oral
         ),
@@ -154,7 +177,7 @@ def _notices(asked: RegimenOptions, filled: RegimenOptions, model: PopulationMod
         "model is right, to meet the target.": True,
         f"The default target, AUC24 400 to 600, is vancomycin's, and {model.name} is not a model "
         "of vancomycin. Give your own with --target-auc24, --target-trough or --target-peak.": not (
-            asked.targets or _is_vancomycin(model)
+            asked.targets or _is_vancomycin(model) or model.monitoring.trough
         ),
         f"{unfit * len(filled.doses):,} candidates are left out, because their infusion would "
         "outlast their interval.": unfit,

@@ -135,7 +135,7 @@ def _forecast(
             into = 1 if dose.compartment is None else dose.compartment
             is_charted = True if dose.modelled is None else dose.modelled == 0
             oral |= (dose.bolus + dose.rate > 0) & ~jnp.logical_and(into == central, is_charted)
-            as_given = dose._replace(compartment=None, fixed_rate=None)
+            as_given = dose._replace(compartment=None, fixed_rate=None, overlapping=())
             amounts = kinetics.advance(amounts, as_given, parameters)
         return amounts, oral
 

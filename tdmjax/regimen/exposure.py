@@ -4,8 +4,9 @@ The cases are those of `open_courses`, and what is known is held as weighted nod
 end in an axis of nodes and then one of cases. The first quarter of the nodes of a continuous
 distribution cover it too, more coarsely.
 
-The kinetics are linear. So each quantity is what the recorded doses leave, plus the dose times
-what doses of 1 mg give, and one simulation serves every dose of a schedule.
+Where the kinetics are linear, each quantity is what the recorded doses leave, plus the dose times
+what doses of 1 mg give, and one simulation serves every dose of a schedule. `stepped.py` serves
+the other models.
 """
 
 from collections.abc import Callable
@@ -66,12 +67,14 @@ class PosteriorStates:
         return States(values, weight, with_full_likelihood(model, case)[1].levels.used.sum(axis=0))
 
     def unpack(
-        self, model: NumericModel, case: Case, values: Array, at: Steps | Samples
+        self, model: NumericModel, case: Case, values: Array, at: Steps | Samples, factor: Any
     ) -> tuple[Amounts, Parameters]:
-        """The amounts at the last record, and the parameters under the covariates of `at`."""
+        """The amounts at the last record, and the parameters at `at`, with a `factor` on CL."""
         multipliers, amounts = jnp.split(values, [len(model.cholesky)])
         layout = jax.tree.structure(model.kinetics.init(()))
-        return jax.tree.unflatten(layout, amounts), individual_parameters(model, multipliers, at)
+        return jax.tree.unflatten(layout, amounts), individual_parameters(
+            model, multipliers, at, {"CL": factor}
+        )
 
     def drift(self, model: NumericModel, case: Case, values: Array) -> Drift:
         return lambda length, hours: 1.0
@@ -108,9 +111,10 @@ class KalmanStates:
         return States(values, jnp.full_like(x, 1 / self.count), last.n_levels)
 
     def unpack(
-        self, model: NumericModel, case: Case, values: Array, at: Steps | Samples
+        self, model: NumericModel, case: Case, values: Array, at: Steps | Samples, factor: Any
     ) -> tuple[Amounts, Parameters]:
-        return unpack_state(model, self.method.settings(case.fold), values[: -1 - SHOCKS], at)
+        state = values[: -1 - SHOCKS].at[len(model.cholesky)].add(jnp.log(factor))
+        return unpack_state(model, self.method.settings(case.fold), state, at)
 
     def drift(self, model: NumericModel, case: Case, values: Array) -> Drift:
         settings, x, shocks = self.method.settings(case.fold), values[-1 - SHOCKS], values[-SHOCKS:]
@@ -137,10 +141,12 @@ class Patients(NamedTuple):
     case: Case
     values: Float[Array, "value node case"]
 
-    def at(self, record: Steps | Samples | None = None) -> tuple[Amounts, Parameters]:
+    def at(
+        self, record: Steps | Samples | None = None, factor: Any = 1.0
+    ) -> tuple[Amounts, Parameters]:
         """Amounts now, and parameters under the covariates of `record`: by default the last."""
         record = record or jax.tree.map(lambda field: field[0], self.case.targets)
-        return self.source.unpack(self.model, self.case, self.values, record)
+        return self.source.unpack(self.model, self.case, self.values, record, factor)
 
 
 class _Dosed(NamedTuple):
@@ -195,7 +201,7 @@ def day_exposure(
         return lax.while_loop(lambda p: p.doses < doses, lambda p: later(p, interval), progress)
 
     left = jax.tree.map(
-        lambda a: a * (1 - dose), _after_wait(patients, wait, drift(length, wait / 2))
+        lambda a: a * (1 - dose), after_wait(patients, wait, drift(length, wait / 2))
     )
     opening = up_to(first, _Dosed(jnp.zeros_like(first), left, jnp.zeros_like(left.body[0])))
     closing = up_to(last, opening)
@@ -207,13 +213,14 @@ def day_exposure(
     return _by_case(*levels, auc)
 
 
-def _after_wait(patients: Patients, wait: Array, factor: Array | float) -> Amounts:
+def after_wait(patients: Patients, wait: Array, factor: Array | float) -> Amounts:
     """The steps from the last record to the target, stretched: doses under way run their course."""
 
     def on_step(amounts: Amounts, step: Steps) -> Amounts:
-        stretched = step._replace(span=jnp.where(step.span > 0, wait, 0.0))
-        parameters = _scaled(patients.at(step)[1], factor)
-        return patients.model.kinetics.advance(amounts, stretched, parameters)
+        span = jnp.where(step.span > 0, wait, 0.0)
+        others = tuple(other._replace(span=span) for other in step.overlapping)
+        stretched = step._replace(span=span, overlapping=others)
+        return patients.model.kinetics.advance(amounts, stretched, patients.at(step, factor)[1])
 
     case = patients.case
     begin, stop = case.levels.samples.stop[-1], case.targets.stop[0]

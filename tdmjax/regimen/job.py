@@ -17,7 +17,8 @@ from tdmjax.evaluation.tally import Tally
 from tdmjax.inference.posterior import MOST_NODES
 from tdmjax.model.population import PopulationModel
 from tdmjax.pk.events import hours_to_enter
-from tdmjax.regimen import exposure
+from tdmjax.pk.kinetics import kinetics_of
+from tdmjax.regimen import exposure, stepped
 from tdmjax.regimen.dosing import Schedule
 from tdmjax.regimen.summary import COLUMNS, Answers, last_weights, regimen_tables, summarise
 from tdmjax.runner.jobs import ShardResult, count_misfits
@@ -29,6 +30,8 @@ from tdmjax.vocabulary import DOSE, LEVEL, RESET, RESET_AND_DOSE, ROUNDING_HOURS
 _THINNING = 4
 # A case with a smaller effective sample size is run again with the most nodes, and then given up.
 _FEWEST_EFFECTIVE = 200
+# Where every dose is simulated, the nodes are resampled to this many.
+_STEPPED_NODES = 512
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,15 @@ class RegimensJob:
         return ShardResult(tables, Tally(), _counts(cohort, histories, answers))
 
     def _require_short_lags(self, histories: Histories) -> None:
-        name = "ALAG2" if self.model.structure.oral and self.candidates.route == "iv" else "ALAG1"
-        lags = np.nan_to_num(histories.terms.typical.get(name, 0.0), posinf=0)
-        if (lag := np.max(lags)) >= min(self.candidates.intervals):
-            raise InputError(
-                f"intervals: {name} of the model {self.model.name} reaches {lag:g} h, and every "
-                "interval must be longer than the lag. Leave out the shorter ones."
-            )
+        structure = self.model.structure
+        into = structure.central if self.candidates.route == "iv" else structure.dosed[0]
+        for name, what in ((f"ALAG{into}", "lag"), (f"D{into}", "input")):
+            hours = np.max(np.nan_to_num(histories.terms.typical.get(name, 0.0), posinf=0))
+            if hours >= min(self.candidates.intervals):
+                raise InputError(
+                    f"intervals: {name} of the model {self.model.name} reaches {hours:g} h, and every "
+                    f"interval must be longer than the {what}. Leave out the shorter ones."
+                )
 
     def _blank(self, histories: Histories) -> Answers:
         cases, candidates = histories.cases, self.candidates
@@ -78,9 +83,23 @@ class RegimensJob:
         )
 
     def _fill(self, answers: Answers, batch: Batch, device: Any) -> None:
-        chosen, model, case = batch.lanes[: len(batch.tasks)], batch.model, batch.case
+        chosen, model, case = batch.lanes[: len(batch.tasks)], batch.model.coarse(), batch.case
         values, weight, n_levels = call(exposure.present_states, device, self.source, model, case)
         patients = exposure.Patients(self.source, model, case, values)
+        fill = self._by_scaling if scales_with_dose(self.model) else self._dose_by_dose
+        fill(answers, batch, patients, weight, device)
+        answers.status[chosen] = self._status(weight.T[: len(chosen)], answers.summary[:, chosen])
+        answers.n_levels[chosen] = n_levels[: len(chosen)]
+
+    def _by_scaling(
+        self,
+        answers: Answers,
+        batch: Batch,
+        patients: exposure.Patients,
+        weight: np.ndarray,
+        device: Any,
+    ) -> None:
+        chosen = batch.lanes[: len(batch.tasks)]
         weight = weight.T[: len(chosen)].copy()
         for i, schedule in enumerate(self._schedules()):
             wait = batch.padded(answers.waits[i, chosen])
@@ -91,8 +110,33 @@ class RegimensJob:
                     answers.doses[chosen],
                     self.candidates,
                 )
-        answers.status[chosen] = self._status(weight, answers.summary[:, chosen])
-        answers.n_levels[chosen] = n_levels[: len(chosen)]
+
+    def _dose_by_dose(
+        self,
+        answers: Answers,
+        batch: Batch,
+        patients: exposure.Patients,
+        weight: np.ndarray,
+        device: Any,
+    ) -> None:
+        chosen, ones = batch.lanes[: len(batch.tasks)], np.ones((len(batch.tasks), 1))
+        if not self.source.exact:
+            patients, weight = _resampled(patients, weight)
+
+        def run(function: Any, *arguments: Any) -> Any:
+            return call(function, device, *arguments)
+
+        for i, schedule in enumerate(self._schedules()):
+            for j, doses in enumerate(answers.doses[chosen].T):
+                regimen = stepped.Regimen(
+                    schedule, *map(batch.padded, (doses, answers.waits[i, chosen]))
+                )
+                for day, own in enumerate(
+                    stepped.horizons(patients, regimen, self.candidates.days, run)
+                ):
+                    parts = np.maximum(own, 0).swapaxes(1, 2)[None, :, : len(chosen)]
+                    summary = summarise(parts, weight.T[: len(chosen)], ones, self.candidates)
+                    answers.summary[:, chosen, i, j, day] = summary[..., 0]
 
     def _schedules(self) -> list[Schedule]:
         to_depot = np.bool_(self.candidates.route == "oral") if self.model.structure.oral else None
@@ -113,8 +157,34 @@ class RegimensJob:
 
     def _status(self, weight: np.ndarray, summary: np.ndarray) -> np.ndarray:
         poor = ((weight**2).sum(axis=1) * _FEWEST_EFFECTIVE > 1) & (not self.source.exact)
-        broken = ~np.isfinite(summary).all(axis=(0, 2, 3, 4))
+        broken = np.isnan(summary).any(axis=(0, 2, 3, 4)) | np.isinf(summary[..., 1:]).any(
+            axis=(0, 2, 3, 4)
+        )
         return np.select([poor, broken], [Status.POOR_INTEGRATION, Status.NOT_FINITE], Status.OK)
+
+
+def scales_with_dose(model: PopulationModel) -> bool:
+    """Whether one simulation of a dose of 1 mg serves every dose of a schedule."""
+    structure = model.structure
+    is_plain = not (structure.of_doses("D") or structure.of_doses("R") or structure.reads_time)
+    return is_plain and kinetics_of(structure).linear
+
+
+def _resampled(
+    patients: exposure.Patients, weight: np.ndarray
+) -> tuple[exposure.Patients, np.ndarray]:
+    """Nodes of equal weight, at even steps through the order of the drug that they leave.
+
+    Exposure follows that order closely, so few such nodes give its quantiles well.
+    """
+    values, model = np.asarray(patients.values), patients.model
+    central = len(model.cholesky) + isinstance(patients.source, exposure.KalmanStates)
+    order = np.lexsort((values[0], np.nan_to_num(values[central])), axis=0)
+    below = np.take_along_axis(np.nan_to_num(weight), order, 0).cumsum(axis=0)
+    shares = (np.arange(_STEPPED_NODES) + 0.5) / _STEPPED_NODES
+    ranks = np.transpose([np.searchsorted(own, shares) for own in below.T]).clip(max=len(order) - 1)
+    kept = np.take_along_axis(values, np.take_along_axis(order, ranks, 0)[None], 1)
+    return patients._replace(values=kept), np.full(ranks.shape, 1 / _STEPPED_NODES)
 
 
 def _counts(cohort: Cohort, histories: Histories, answers: Answers) -> Counter[str]:

@@ -41,7 +41,7 @@ def summarise(
     """
     weight, tail = weight / weight.sum(axis=-1, keepdims=True), (1 - candidates.coverage) / 2
     # A node so far out that the model fails there has no weight.
-    *left, unit = np.where(weight > 0, parts, 0.0)
+    *left, unit = np.ascontiguousarray(np.where(weight > 0, parts, 0.0))
     shared = None if left else _statistics(unit, weight, tail)
     columns = []
     for dose in doses.T:

@@ -18,6 +18,7 @@ from pydantic import (
 from tdmjax.model.population import PopulationModel
 from tdmjax.registry import SWEEPS, Sweep
 from tdmjax.settings.base import MOST_COEFFICIENTS, Grid, Listed, Options
+from tdmjax.units import HOURS, unit_factor
 
 REGRESSION_COVARIATES = ("AGE", "WT", "SCR")
 QUANTITIES = ("peak", "trough", "auc24")
@@ -316,6 +317,13 @@ def _candidates(description: str) -> Any:
     return Field((), max_length=MOST_CANDIDATES, description=description)
 
 
+def _in_hours(given: Any) -> Any:
+    found = isinstance(given, str) and re.fullmatch(r"(\d+\.?\d*)\s*([A-Za-z]+)", given)
+    factor = found and unit_factor(HOURS | {"w": HOURS["week"]}, found[2])
+    return float(found[1]) * factor if found and factor else given
+
+
+Interval = Annotated[float, BeforeValidator(_in_hours), Field(ge=1, le=10_000)]
 Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Window = Annotated[tuple[Bound, Bound], BeforeValidator(_ends), AfterValidator(_rising)]
 
@@ -329,8 +337,8 @@ class RegimenOptions(Options):
     dose_unit: Literal["mg", "mg/kg"] | None = Field(
         None, description="The unit of --doses: mg (the default), or mg/kg of the last WT."
     )
-    intervals: Annotated[tuple[Annotated[float, Field(ge=1, le=1000)], ...], Listed] = _candidates(
-        "Candidate hours between doses. Default, for vancomycin only: 6, 8, 12, 24."
+    intervals: Annotated[tuple[Interval, ...], Listed] = _candidates(
+        "Candidate hours between doses, or times such as 56d or 8w. Default, for vancomycin only: 6, 8, 12, 24."
     )
     infusion_hours: Annotated[tuple[Annotated[float, Field(ge=0, le=1000)], ...], Listed] = (
         _candidates(
@@ -341,12 +349,15 @@ class RegimenOptions(Options):
         None, description="oral (into the depot) or iv. Default: oral if the model has a depot."
     )
     target_auc24: Window | None = Field(
-        None, description="LOW,HIGH in mg h/L. Default, if no other target is given: 400,600."
+        None,
+        description="LOW,HIGH in mg h/L, or in the model's unit of levels times hours. Default, with no other "
+        "target and no usual trough in the model: 400,600.",
     )
     target_trough: Window | None = Field(
-        None, description="LOW,HIGH in mg/L. Several targets must be met together."
+        None,
+        description="LOW,HIGH in mg/L, or the model's unit. Several targets must be met together.",
     )
-    target_peak: Window | None = Field(None, description="LOW,HIGH in mg/L.")
+    target_peak: Window | None = Field(None, description="LOW,HIGH in mg/L, or the model's unit.")
     days: int = Field(
         3, ge=0, le=MOST_DAYS, description="How many days to forecast, besides steady state."
     )

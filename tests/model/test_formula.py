@@ -139,9 +139,9 @@ def test_a_formula_past_the_limits_is_refused(formula, message):
 @pytest.mark.parametrize(
     ("lines", "formula", "message"),
     [
-        (MAX_LINES, "1", "over 200 lines"),
-        (150, "ckd_epi_2021(AGE, SCR, FEMALE)", "over 5,000 operations"),
-        (100, "1" * 600, "over 50,000 characters"),
+        (MAX_LINES, "1", "over 1,000 lines"),
+        (500, "ckd_epi_2021(AGE, SCR, FEMALE)", "over 20,000 operations"),
+        (100, "1" * 2000, "over 200,000 characters"),
     ],
     ids=["lines", "operations", "characters"],
 )

@@ -123,8 +123,9 @@ def clearance(formula, rest="", **earlier):
     return model_text(earlier | {"CL": formula}, rest=rest)
 
 
-def unused(count, formula):
-    return model_text({f"x{i}": formula for i in range(count)})
+def chained(count, formula):
+    lines = {f"x{i}": f"{formula} + x{i - 1}" if i else formula for i in range(count)}
+    return model_text(lines | {"CL": f"5 + 0 * x{count - 1}"})
 
 
 PLAIN = model_text()
@@ -162,8 +163,8 @@ REWRITTEN = [
         "Pass SCR itself, or drop the declared unit",
         [clearance(CRCL.format("SCR"), MICROMOLAR), clearance(CRCL.format("max(SCR, 60 / 88.4)"))],
     ),
-    (unused(150, EGFR), "operations. Simplify it", [unused(1, EGFR)]),
-    (unused(MAX_LINES, 1), "lines. Simplify the model", [unused(MAX_LINES - 2, 1)]),
+    (chained(500, EGFR), "operations. Simplify it", [chained(1, "bmi(WT, HT)")]),
+    (chained(MAX_LINES, 1), "lines. Simplify the model", [chained(MAX_LINES - 2, 1)]),
     (etas(MAX_ETAS + 1), "etas. Simplify the model", [etas(MAX_ETAS)]),
     (PLAIN.replace("[variances]", ""), "A model needs name, [parameters]", [PLAIN]),
     (
@@ -191,7 +192,7 @@ def test_what_is_no_model_is_replaced_as_advised(tmp_path):
     text = load_model("le2014").text
     (good := tmp_path / "good.toml").write_text(text, "utf-8")
     (tmp_path / "wide.toml").write_text(text, "utf-16")
-    (tmp_path / "cohort.csv").write_text("1,0,500,\n" * 10_000)
+    (tmp_path / "cohort.csv").write_text("1,0,500,\n" * 30_000)
     for bad, words, mended in [
         ({"name": "le2014"}, "Give a library name, or the path", "le2014"),
         ("lee2014", "Did you mean le2014", "le2014"),
@@ -291,9 +292,23 @@ def test_a_line_may_take_the_name_of_the_column_it_reads():
     assert individual(model, CRCL=200, WT=140) == {"CL": 300, "V": 140}
 
 
-def test_only_covariates_that_reach_a_parameter_are_needed():
-    model = model_with({"unused": "HT", "CL": "wt"}, rest="[covariates]\nAGE = { range = [1, 2] }")
+def test_a_covariate_that_has_only_a_range_is_not_needed():
+    model = model_with({"CL": "wt"}, rest="[covariates]\nAGE = { range = [1, 2] }")
     assert model.covariates == ("WT",)
+
+
+@pytest.mark.parametrize(
+    ("place", "tables"),
+    [
+        (r"\[parameters\] size", {"parameters": {"size": "HT", "tall": "size > 2"}}),
+        (r"\[thetas\] KM", {"rest": "[thetas]\nKM = 2"}),
+        (r"\[equations\] auc", {"rest": '[equations]\ncentral = "-CL * central"\nauc = "central"'}),
+        (r"\[variances\] eta_1", {"variances": "eta_1 = 0.1"}),
+    ],
+)
+def test_a_line_that_reaches_nothing_is_refused(place, tables):
+    with pytest.raises(InputError, match=f"{place}: .*reaches no"):
+        model_with(**tables)
 
 
 def test_a_threshold_survives_the_trip_through_the_default_unit():
@@ -317,9 +332,9 @@ def test_absent_columns_are_named_with_the_model_and_a_remedy():
         model.require(["AGE", "WT", "SCR"], "cohort.csv")
 
 
-def test_a_formula_that_reads_time_is_not_told_that_the_column_is_absent():
-    with pytest.raises(InputError, match=r"column TIME: .* only covariates\. Copy it"):
-        model_with({"CL": "5 + TIME / 100"}).require(["WT"], "cohort.csv")
+def test_a_formula_that_reads_the_id_is_not_told_that_the_column_is_absent():
+    with pytest.raises(InputError, match=r"column ID: .* only covariates\. Copy it"):
+        model_with({"CL": "5 + ID / 100"}).require(["WT"], "cohort.csv")
 
 
 def test_a_model_can_be_sent_to_another_process():

@@ -182,7 +182,15 @@ def _convolution(rate: Array, absorption: Array, hours: Array) -> Array:
 
 
 def advance(amounts: Amounts, step: Steps, parameters: Parameters) -> Amounts:
-    """One step: wait for the lag, give the dose, then let the rest of its time elapse."""
+    """One step, and then each of its overlapping doses."""
+    amounts = _advance(amounts, step, parameters)
+    for other, own in zip(step.overlapping, parameters.get("overlapping", ()), strict=True):
+        amounts = _advance(amounts, other, {**parameters, **own})
+    return amounts
+
+
+def _advance(amounts: Amounts, step: Steps, parameters: Parameters) -> Amounts:
+    """One dose: wait for the lag, give the dose, then let the rest of its time elapse."""
     system = disposition(parameters)
     moving = jax.tree.map(lambda amount: jnp.where(step.superposed, 0.0, amount), amounts)
     modes = _give_dose(system, to_modes(system, moving), step, parameters)

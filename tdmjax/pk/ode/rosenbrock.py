@@ -93,7 +93,7 @@ def attempt(
 ) -> tuple[Vector, Vector]:
     """The amounts after `h` hours, and their error. The last column of `jacobian` is df/dt."""
     size, per_hour = len(y), fusion_barrier(reciprocal(h))
-    factors = fusion_barrier(_factorized(jacobian, size, per_hour * (1 / _GAMMA)))
+    factors = fusion_barrier(factorized(jacobian, size, per_hour * (1 / _GAMMA)))
     stages: list[Vector] = []
     point = y
     for stage, (coupling, time, slope) in enumerate(zip(_C, _TIMES, _D, strict=True)):
@@ -105,7 +105,7 @@ def attempt(
                 side[i] += per_hour * sum(c * k[i] for c, k in zip(coupling, stages, strict=True))
             if slope and (i, size) in jacobian:
                 side[i] += slope * h * jacobian[i, size]
-        stages.append(fusion_barrier(_solved(factors, fusion_barrier(side))))
+        stages.append(fusion_barrier(solved(factors, fusion_barrier(side))))
     return _plus(point, (1,), stages[-1:]), stages[-1]
 
 
@@ -114,7 +114,7 @@ def _plus(y: Vector, weights: Sequence[float], stages: Sequence[Vector]) -> Vect
     return [sum((w * k[i] for w, k in pairs), y[i]) for i in range(len(y))]
 
 
-def _factorized(jacobian: Sparse, size: int, diagonal: Array) -> dict[tuple[int, int], Any]:
+def factorized(jacobian: Sparse, size: int, diagonal: Array) -> dict[tuple[int, int], Any]:
     """L and U of diagonal x I - J, with the reciprocals of the pivots on the diagonal.
 
     The central compartment is first and touches the most others, so it is eliminated last. A
@@ -131,7 +131,7 @@ def _factorized(jacobian: Sparse, size: int, diagonal: Array) -> dict[tuple[int,
     return matrix
 
 
-def _solved(factors: Sparse, side: Vector) -> Vector:
+def solved(factors: Sparse, side: Vector) -> Vector:
     x, size = list(side), len(side)
     for i in reversed(range(size)):
         x[i] -= sum(factors[i, j] * x[j] for j in range(i + 1, size) if (i, j) in factors)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -17,13 +16,12 @@ from tdmjax.model.structure import Equations
 from tdmjax.pk import doses
 from tdmjax.pk.case import Amounts, Parameters, Steps
 from tdmjax.pk.kinetics import FOREVER, TIE_HOURS, OdeKinetics, evaluate
-from tdmjax.pk.ode.rosenbrock import ORDER, Vector, attempt
+from tdmjax.pk.ode.rosenbrock import ORDER, Sparse, Vector, attempt
+from tdmjax.pk.ode.steady_state import repeated
 from tdmjax.pk.small_algebra import fusion_barrier
 
 MOST_ATTEMPTS = 2_000
 """Between two events. Past that the amounts are NaN."""
-MOST_CYCLES = 300
-"""Dosing intervals in which to find a steady state. Past that there is taken to be none."""
 
 # An amount is held to the tolerance down to this share of its highest since the last event.
 _MEASURED_DOWN_TO, _OTHERS_DOWN_TO = 1e-4, 0.3
@@ -68,9 +66,14 @@ def advance(
         new = solve(held, jnp.where(resets, 0.0, step.span))
     else:
         start = [jnp.where(step.steady, a, b) for a, b in zip(initial, held, strict=True)]
-        new = _repeated(
-            solve, start, jnp.where(resets, 0.0, step.span), step.steady, kinetics.tolerance / 3
-        )
+        span, moving = jnp.where(resets, 0.0, step.span), {"midpoint": parameters["time"]}
+
+        def jacobian(y: Vector) -> Sparse:
+            own = moving | dict(zip(kinetics.numbers, y, strict=True))
+            entries = evaluate(equations.jacobian, parameters, own, jnp)
+            return dict(zip(equations.pattern, entries, strict=True))
+
+        new = repeated(solve, jacobian, start, span, step.steady, kinetics.tolerance)
         new = [
             jnp.where(step.steady, a + b - c, a) for a, b, c in zip(new, held, initial, strict=True)
         ]
@@ -183,9 +186,7 @@ def _added(kinetics: OdeKinetics, y: Vector, given: list[_Dose], sizes: Vector) 
     ]
 
 
-def _error(
-    kinetics: OdeKinetics, y: Vector, errors: Vector, highest: Vector, floor: Array
-) -> Array:
+def _error(kinetics: OdeKinetics, y: Vector, errors: Vector, highest: Vector, floor: Any) -> Array:
     """The largest, as a multiple of what is allowed. It is infinite where an amount is NaN."""
     shares = [
         _MEASURED_DOWN_TO if x in kinetics.measured else _OTHERS_DOWN_TO for x in kinetics.numbers
@@ -204,49 +205,3 @@ def _next_size(wanted: Array, taken: Array, error: Array) -> Array:
     return jnp.where(
         (error <= 1) & (taken < wanted), jnp.maximum(wanted, taken * factor), taken * factor
     )
-
-
-class _Cycle(NamedTuple):
-    """`change` is that of the last cycle, and `ratio` how much it shrank from the one before."""
-
-    count: Array
-    y: Vector
-    change: Vector
-    ratio: Array
-    running: Array
-
-
-def _repeated(solve: Any, start: Vector, span: Array, steady: Array, tolerance: float) -> Vector:
-    """The step once or, where it is `steady`, until repeating it changes nothing.
-
-    The changes soon shrink by a constant ratio, and every third cycle then adds all that are to
-    come (Aitken's extrapolation). Without it, slow elimination would take thousands of cycles.
-    """
-
-    def cycle(old: _Cycle) -> _Cycle:
-        new = solve(old.y, span, old.running)
-        change = [a - b for a, b in zip(new, old.y, strict=True)]
-        sizes = lax.stop_gradient([jnp.abs(x) for x in new])
-        least = 1e-4 * reduce(jnp.maximum, sizes) + 1e-30
-        now, before = (
-            lax.stop_gradient([x / (size + least) for x, size in zip(values, sizes, strict=True)])
-            for values in (change, old.change)
-        )
-        overlap = sum(a * b for a, b in zip(now, before, strict=True))
-        ratio = (overlap / (sum(x * x for x in before) + 1e-300)).clip(0, 0.9999)
-        ratio = jnp.where(old.count % 3 == 0, old.ratio, ratio)
-        largest = reduce(jnp.maximum, map(jnp.abs, now))
-        settled = (old.count > 1) & (largest < tolerance * (1 - jnp.maximum(ratio, old.ratio)))
-        running = old.running & steady & ~settled & ~jnp.isnan(largest)
-        # A long extrapolation is not to be trusted.
-        ahead = jnp.minimum(ratio / (1 - ratio), 0.9 / (largest + 1e-300))
-        ahead = jnp.where(running & (old.count % 3 == 2), ahead, 0.0)
-        y = [a + ahead * b for a, b in zip(new, change, strict=True)]
-        return _Cycle(
-            old.count + 1, y, change, jnp.where(old.count % 3 == 2, ratio, old.ratio), running
-        )
-
-    zero = jnp.zeros_like(start[0])
-    first = _Cycle(jnp.int32(0), start, [zero] * len(start), zero, jnp.ones_like(zero, bool))
-    last = lax.while_loop(lambda x: x.running.any() & (x.count < MOST_CYCLES), cycle, first)
-    return jax.tree.map(lambda x: jnp.where(last.running, jnp.nan, x), last.y)
