@@ -9,12 +9,11 @@ from scipy.signal import lfilter
 from tdmjax.engine.covariates import impossible
 from tdmjax.errors import InputError
 from tdmjax.model.population import PopulationModel
+from tdmjax.simulation.covariates import column_of, further_covariates, typical_newborn_weight
 from tdmjax.simulation.schedule import GRID_HOURS, LONGEST_COURSE, RecordTimes
 from tdmjax.variants import Arrays
 
 WEEKS_PER_YEAR = 365.25 / 7
-_DRAWN = ("WT", "HT", "AGE", "SCR", "FEMALE", "PMA", "GA", "PNA", "CRCL", "HD", "PF")
-_USUAL = {"neonates": ("PMA", "GA", "PNA"), "children": ("PMA",), "adults": ("CRCL", "HD")}
 _MOST_DRAWS = 100
 
 # The share of the paper's children under each age, and a sick child's median size at each age.
@@ -50,31 +49,23 @@ _CLEARANCE_LEFT = (0.3, 0.6)
 
 def population_of(model: PopulationModel) -> str:
     """The age group that a model's ranges point to, or else its covariates."""
+    columns = set(map(column_of, model.covariates))
     youngest, oldest = model.ranges.get("AGE", (0, np.inf))
     newborn = model.ranges.get("PMA", (0, np.inf))[1] < 100 or oldest < 0.5
-    if newborn or (youngest == 0 and {"GA", "PNA"} & set(model.covariates)):
+    if newborn or (youngest == 0 and {"GA", "PNA"} & columns):
         return "neonates"
-    adult_renal = "CRCL" in model.covariates or "cockcroft_gault" in model.text
+    adult_renal = "CRCL" in columns or "cockcroft_gault" in model.text
     heavy = model.ranges.get("WT", (0, np.inf))[0] >= 30
     return "adults" if youngest >= 15 or heavy or (adult_renal and oldest > 25) else "children"
-
-
-def recorded_covariates(model: PopulationModel, population: str) -> list[str]:
-    """The covariates that the table holds: those usual at this age, and the model's own."""
-    if unknown := [name for name in model.covariates if name not in _DRAWN]:
-        raise InputError(
-            f"model {model.name}: {', '.join(unknown)} cannot be simulated. Put a number in its "
-            f"place in the formulas, or use only {', '.join(_DRAWN)}."
-        )
-    wanted = {*_DRAWN[:5], *_USUAL[population], *model.covariates}
-    return [name for name in _DRAWN if name in wanted]
 
 
 def draw_patients(rng: Generator, size: int, model: PopulationModel, population: str) -> Arrays:
     """`size` patients who are within the model's ranges, and to whom its formulas apply."""
     found: list[Arrays] = []
+    further = further_covariates(model)
     for _ in range(_MOST_DRAWS):
         drawn = _draw(rng, max(size, 1000), population)
+        drawn |= {name: draw(rng, drawn) for name, draw in further.items()}
         suits = _suits(model, drawn)
         found.append({name: values[suits] for name, values in drawn.items()})
         if sum(len(part["WT"]) for part in found) >= size:
@@ -86,12 +77,11 @@ def draw_patients(rng: Generator, size: int, model: PopulationModel, population:
 
 
 def _suits(model: PopulationModel, patients: Arrays) -> np.ndarray:
-    terms = model.terms(patients, len(patients["WT"]))
+    terms = model.terms(patients | {"ID": np.ones(1)}, len(patients["WT"]))
     with np.errstate(all="ignore"):
         typical = model.structure.parameters(terms, np.ones(len(model.etas)), np)
-    return ~np.logical_or.reduce(
-        [model.outside_population(patients), *impossible(model.structure, typical).values()]
-    )
+    faults = [model.outside_population(patients), *impossible(model.structure, typical).values()]
+    return ~np.logical_or.reduce(np.broadcast_arrays(*faults))
 
 
 def _draw(rng: Generator, size: int, population: str) -> Arrays:
@@ -121,7 +111,7 @@ Around = Callable[[np.ndarray | float, float], np.ndarray]
 def _neonates(rng: Generator, female: np.ndarray, around: Around) -> Arrays:
     gestation, days = rng.triangular(24, 37, 42, len(female)), around(8, 0.8).clip(1, 60)
     weeks = gestation + days / 7
-    weight = around(np.interp(weeks, (24, 28, 34, 40, 50), (0.65, 1.05, 2.1, 3.3, 5.2)), 0.15)
+    weight = around(typical_newborn_weight(weeks), 0.15)
     return {
         "AGE": days / 365.25,
         "GA": gestation,

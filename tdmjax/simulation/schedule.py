@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
+from tdmjax.errors import InputError
 from tdmjax.model.population import PopulationModel
 from tdmjax.runs import Index, spread
 
 MOST_OCCASIONS = 8
 LONGEST_COURSE = 30 * 24
-"""Hours. No record is later."""
+"""Hours, before any `stretch`. No record is later."""
 GRID_HOURS = 6
 """Clearance is renewed at every record, and records are due at least this often."""
 
@@ -22,6 +23,8 @@ _TWO_LEVELS = 0.6
 _TROUGH_QUARTILES = (0.05, 0.18, 0.5, 0.52, 0.95)
 # Two levels of an occasion must be under 12 h apart, so a longer interval has a mid for a trough.
 _LATEST_LEVEL = 12
+# The routine suits dosing intervals between these hours, and is stretched to fit any other.
+_WARD_INTERVALS = (6, 24)
 
 
 class DosingProtocol(NamedTuple):
@@ -31,16 +34,23 @@ class DosingProtocol(NamedTuple):
     ----------
     daily_dose : the starting dose, mg/kg/day.
     intervals : the share of patients on each dosing interval, in hours.
-    target : the range of AUC24, mg h/L.
-    half_life : hours; assumed until a patient's own levels give one.
+    target : the range of AUC24 (mg h/L), or of troughs (mg/L) if `by_troughs`.
+    half_life : hours; assumed for an AUC until a patient's own levels give one.
     infusion : hours.
     """
 
     daily_dose: float
-    intervals: dict[int, float]
+    intervals: dict[float, float]
     target: tuple[float, float]
     half_life: float
     infusion: float = 1.0
+    by_troughs: bool = False
+
+    @property
+    def stretch(self) -> float:
+        """The hours that an hour of the routine takes: 56 for a dose every eight weeks."""
+        longest = max(self.intervals)
+        return longest / float(np.clip(longest, *_WARD_INTERVALS))
 
 
 _VANCOMYCIN = {
@@ -61,9 +71,33 @@ _BY_DRUG = {"gentamicin": _GENTAMICIN, "tobramycin": _GENTAMICIN, "amikacin": _A
 
 
 def protocol_for(model: PopulationModel, population: str) -> DosingProtocol:
-    """Any drug but an aminoglycoside is dosed like vancomycin. An oral dose is given at once."""
-    protocol = _BY_DRUG.get(model.drug.lower(), _VANCOMYCIN)[population]
-    return protocol._replace(infusion=0) if model.structure.oral else protocol
+    """The model's `[monitoring]`, or else its drug's routine, which by default is vancomycin's.
+
+    A dose has no infusion if it goes into a depot, or if the model gives it a duration.
+    """
+    protocol = _monitored(model) or _BY_DRUG.get(model.drug.lower(), _VANCOMYCIN)[population]
+    at_once = model.structure.oral or has_own_duration(model)
+    return protocol._replace(infusion=0) if at_once else protocol
+
+
+def has_own_duration(model: PopulationModel) -> bool:
+    """Whether the model says how long a dose into its default compartment takes."""
+    return f"D{model.structure.dosed[0]}" in model.structure.dose_parameters
+
+
+def _monitored(model: PopulationModel) -> DosingProtocol | None:
+    usual = model.monitoring
+    if not any(usual._replace(margin=None)):
+        return None
+    if usual.dose is None or usual.interval is None:
+        raise InputError(
+            f"model {model.name}: [monitoring] has no whole regimen to simulate. Give it both "
+            "dose, for each kg, and interval."
+        )
+    daily, target = usual.dose * 24 / usual.interval, usual.trough or (0, np.inf)
+    return DosingProtocol(
+        daily, {usual.interval: 1}, target, usual.interval, usual.infusion or 0, by_troughs=True
+    )
 
 
 class Kind(IntEnum):
@@ -81,12 +115,18 @@ class RecordTimes(NamedTuple):
     kind: Index
     interval: np.ndarray
 
+    def stretched(self, stretch: float) -> "RecordTimes":
+        if stretch == 1:
+            return self
+        return self._replace(time=(self.time * stretch).round(6), interval=self.interval * stretch)
+
 
 def draw_schedule(
     rng: Generator, size: int, protocol: DosingProtocol, irregular: bool
 ) -> RecordTimes:
-    """Each course ends with the dose after its last level."""
+    """The routine before any stretch. Each course ends with the dose after its last level."""
     interval = rng.choice(list(protocol.intervals), size, p=list(protocol.intervals.values()))
+    interval = interval / protocol.stretch
     sampled, held = _sampled_doses(rng, interval)
     counts = (sampled * held).max(axis=1) + 2
     patient, number = spread(counts)
@@ -95,7 +135,7 @@ def draw_schedule(
     lateness = rng.normal(0, 0.4, len(number)).clip(-1, 1) * (number > 0) * irregular
     lateness[dose + 1] = lateness[dose]  # a trough is timed for a whole interval
     time = number * interval[patient] + lateness
-    which, after = _sampling_times(rng, interval[owner], occasion == 0, protocol.infusion)
+    which, after = _sampling_times(rng, interval[owner], occasion == 0, protocol)
     end = time[np.cumsum(counts) - 1]
     parts = {
         Kind.CREATININE: _creatinine_times(rng, end),
@@ -119,9 +159,10 @@ def _sampled_doses(rng: Generator, interval: np.ndarray) -> tuple[Index, np.ndar
 
 
 def _sampling_times(
-    rng: Generator, interval: np.ndarray, first: np.ndarray, infusion: float
+    rng: Generator, interval: np.ndarray, first: np.ndarray, protocol: DosingProtocol
 ) -> tuple[Index, np.ndarray]:
     """For each level, its occasion and the hours since the dose began."""
+    infusion = protocol.infusion
     size, earliest_mid = len(interval), infusion + 2.1
     peak = infusion + rng.normal(1, 0.12, size).clip(0.55, 1.5)
     latest_mid = np.minimum(interval, _LATEST_LEVEL) - 1.05
@@ -129,6 +170,10 @@ def _sampling_times(
     trough = interval - np.interp(rng.random(size), np.linspace(0, 1, 5), _TROUGH_QUARTILES)
     late = np.where((rng.random(size) < 0.15) | (interval > _LATEST_LEVEL), mid, trough)
     drawn = np.stack([first | (rng.random(size) < _TWO_LEVELS), np.ones(size, bool)], axis=1)
+    if protocol.by_troughs:
+        # A peak must come before its trough, and on the same occasion.
+        late = trough
+        drawn[:, 0] &= (peak + 1 < trough) & (interval <= _LATEST_LEVEL) & (protocol.stretch == 1)
     return np.nonzero(drawn)[0], np.stack([peak, late], axis=1)[drawn]
 
 
@@ -142,7 +187,7 @@ def _creatinine_times(rng: Generator, end: np.ndarray) -> tuple[Index, np.ndarra
 
 
 def _between_doses(patient: Index, time: np.ndarray, gap: np.ndarray) -> tuple[Index, np.ndarray]:
-    dose, position = spread(np.maximum(gap // GRID_HOURS - 1, 0))
+    dose, position = spread(np.maximum(gap // GRID_HOURS - 1, 0).astype(np.int64))
     return patient[dose], time[dose] + GRID_HOURS * (position + 1)
 
 

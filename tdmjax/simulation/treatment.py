@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.scipy.special import ndtr, ndtri
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from tdmjax.pk.case import Amounts, Case, Samples, Steps
 from tdmjax.pk.numeric_model import (
@@ -24,6 +24,9 @@ from tdmjax.pk.simulate import individual_parameters, predicted_level, walk
 _DOSE_LIMITS = (1 / 3, 5 / 3)
 # How far from the usual half-life a clinician would believe a pair of levels.
 _BELIEVED = 3.0
+# After a trough, a dose changes by at most the first factor, and stays within the second of the
+# starting dose.
+_TROUGH_STEP, _TROUGH_LIMIT = 2.0, 4.0
 
 
 class Prescription(NamedTuple):
@@ -31,7 +34,7 @@ class Prescription(NamedTuple):
 
     eta: Float[Array, "eta ..."]
     dose: Float[Array, "..."]
-    interval: Int[Array, "..."]
+    interval: Float[Array, "..."]
 
 
 class _DosingState(NamedTuple):
@@ -133,6 +136,21 @@ class DoseAdjustment(NamedTuple):
         change = draw.last & ((auc < low) | (auc > high))
         dose = jnp.where(change, rounded_to_digits(wanted, 2, jnp), chart.dose)
         return _DosingState(chart.dose, dose, level, draw.hours, elimination)
+
+
+class TroughAdjustment(DoseAdjustment):
+    """The `target` is a range of troughs. An occasion's last level is its trough."""
+
+    def review(
+        self, chart: _DosingState, level: Array, draw: _Draw, prescription: Prescription
+    ) -> _DosingState:
+        """If the trough is off target, scale the dose toward the middle of the range."""
+        low, high = self.target
+        wanted = chart.dose * ((low + high) / 2 / level).clip(1 / _TROUGH_STEP, _TROUGH_STEP)
+        wanted = wanted.clip(prescription.dose / _TROUGH_LIMIT, prescription.dose * _TROUGH_LIMIT)
+        change = draw.last & ((level < low) | (level > high))
+        dose = jnp.where(change, rounded_to_digits(wanted, 2, jnp), chart.dose)
+        return chart._replace(earlier_dose=chart.dose, dose=dose)
 
 
 def rounded_to_digits(values: Any, digits: int, xp: Any) -> Any:
