@@ -13,6 +13,8 @@ from tdmjax.vocabulary import AS_WRITTEN
 
 BASIC = ("WT", "HT", "AGE", "SCR", "FEMALE", "PMA", "GA", "PNA", "CRCL", "HD", "PF")
 """Drawn for every patient."""
+OF_THE_RECORDS = ("ID", "OCC")
+"""What a control stream reads as covariates, and the schedule decides."""
 _USUAL = {"neonates": ("PMA", "GA", "PNA"), "children": ("PMA",), "adults": ("CRCL", "HD")}
 Draw = Callable[[Generator, Arrays], np.ndarray]
 
@@ -56,7 +58,7 @@ def column_of(covariate: str) -> str:
 
 def further_covariates(model: PopulationModel) -> dict[str, Draw]:
     """How to draw each column that the model needs and that is not basic, in the model's unit."""
-    names = [x for x in map(column_of, model.covariates) if x not in (*BASIC, "ID")]
+    names = [x for x in map(column_of, model.covariates) if x not in (*BASIC, *OF_THE_RECORDS)]
     draws = {name: _draw_of(model, name) for name in names}
     if unknown := [name for name, draw in draws.items() if draw is None]:
         place = " in the .units.toml file beside the stream" * (model.stream is not None)

@@ -1,9 +1,8 @@
 """What a model must be like for its patients to be simulated."""
 
-import tomllib
-
 from tdmjax.errors import InputError
 from tdmjax.model.population import PopulationModel
+from tdmjax.model.schema import read_tables
 from tdmjax.settings.groups import SimulationOptions
 
 # Doses are scaled to what is prescribed only as the simulation runs, long after these are read.
@@ -35,9 +34,13 @@ def refuse_unsuited(model: PopulationModel, options: SimulationOptions) -> None:
         raise InputError.listing(f"model {model.name}", problems)
 
 
-def has_clearance(model: PopulationModel) -> bool:
-    """Whether the parameter CL is a clearance. Under equations, a VMAX may go by that name."""
+def physical_parameters(model: PopulationModel) -> set[str]:
+    """Those of the structure's CL and V that are a clearance and a volume.
+
+    Under equations CL may be a VMAX, and a closed form of rate constants alone has a V of 1.
+    """
+    roles = read_tables(model.text, model.name).roles
+    found = {role for line, role in roles.items() if role == "V" or line.upper() == "CL"}
     if model.structure.equations is None:
-        return True
-    lines = map(str.upper, tomllib.loads(model.text)["parameters"])
-    return "CL" in model.structure.names and "CL" in lines
+        return {"CL", "V"} if "V" in found else set()
+    return found & set(model.structure.names)

@@ -9,7 +9,12 @@ from scipy.signal import lfilter
 from tdmjax.engine.covariates import impossible
 from tdmjax.errors import InputError
 from tdmjax.model.population import PopulationModel
-from tdmjax.simulation.covariates import column_of, further_covariates, typical_newborn_weight
+from tdmjax.simulation.covariates import (
+    OF_THE_RECORDS,
+    column_of,
+    further_covariates,
+    typical_newborn_weight,
+)
 from tdmjax.simulation.schedule import GRID_HOURS, LONGEST_COURSE, RecordTimes
 from tdmjax.variants import Arrays
 
@@ -77,7 +82,7 @@ def draw_patients(rng: Generator, size: int, model: PopulationModel, population:
 
 
 def _suits(model: PopulationModel, patients: Arrays) -> np.ndarray:
-    terms = model.terms(patients | {"ID": np.ones(1)}, len(patients["WT"]))
+    terms = model.terms(patients | dict.fromkeys(OF_THE_RECORDS, np.ones(1)), len(patients["WT"]))
     with np.errstate(all="ignore"):
         typical = model.structure.parameters(terms, np.ones(len(model.etas)), np)
     faults = [model.outside_population(patients), *impossible(model.structure, typical).values()]

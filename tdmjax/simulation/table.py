@@ -22,7 +22,7 @@ from tdmjax.progress import Progress
 from tdmjax.runs import earliest, latest, run_starts
 from tdmjax.settings.groups import CaseOptions, SimulationOptions
 from tdmjax.simulation.covariates import BASIC, column_of, recorded_covariates, stated_units
-from tdmjax.simulation.limits import has_clearance, refuse_unsuited
+from tdmjax.simulation.limits import physical_parameters, refuse_unsuited
 from tdmjax.simulation.patients import WEEKS_PER_YEAR, draw_changes, draw_patients, population_of
 from tdmjax.simulation.schedule import (
     MOST_OCCASIONS,
@@ -84,7 +84,8 @@ def _simulate(
     # With drift, creatinine is an effect of clearance, and must not act on it a second time.
     acting = recorded if exact else recorded | _at_start(patients, schedule)
     planned = {"ID": ids[schedule.patient], "TIME": schedule.time, "EVID": _EVID[schedule.kind]}
-    occasions = {"OCC": _occasions(schedule)} if "OCC" in model.record_items else {}
+    reads_occasion = "OCC" in {*model.record_items, *map(column_of, model.covariates)}
+    occasions = {"OCC": _occasions(schedule)} if reads_occasion else {}
     cohort = _unit_doses(model, schedule, protocol, acting | planned | occasions)
     histories = build_histories(whole_courses(cohort, CaseOptions()), model, every_event=True)
     kind = TroughAdjustment if protocol.by_troughs else DoseAdjustment
@@ -245,7 +246,7 @@ def _truth(histories: Histories, eta: np.ndarray, clearance: np.ndarray) -> Arra
         own[j] += deviation
     terms = histories.terms.values[:, histories.terms.run]
     true = model.structure.parameters(terms, np.exp(own), np, histories.cases.events.clock)
-    sizes = {"TRUE_CL_FACTOR": clearance}
-    if has_clearance(model):
-        sizes = {"TRUE_CL": true["CL"] * clearance}
-    return sizes | ({"TRUE_V": true["V"]} if "V" in true else {}) | effects
+    physical = physical_parameters(model)
+    sizes = {"TRUE_CL": true["CL"] * clearance} if "CL" in physical else {}
+    sizes = sizes or {"TRUE_CL_FACTOR": clearance}
+    return sizes | ({"TRUE_V": true["V"]} if "V" in physical else {}) | effects
