@@ -15,7 +15,7 @@ GIRL = {"AGE": 2, "PMA": 144, "WT": 12, "HT": 86, "SCR": 0.35, "FEMALE": 1}
 GIRL_FFM = 9270 * 12 / (8780 + 244 * 12 / 0.86**2)
 NEONATE = {"WT": 1.5, "PMA": 31, "GA": 30, "PNA": 7, "SCR": 0.8}
 
-# Patient, then CL, V, Q and V2, worked from the published equations. 22.53 umol/L is the normal
+# Patient, then CL, V and the rest, from the published equations. 22.53 umol/L is the normal
 # creatinine at 2 years, whose four digits set the tolerance.
 TYPICAL = [
     (
@@ -101,6 +101,78 @@ TYPICAL = [
     ),
     ("xuan2004", MAN, [3.76, 20.16, 1.85472, 26.12282]),
     ("burdet2015", {"WT": 39, "CRCL": 164, "PF": 338}, [4.3 * 2**0.7, 15.9 / sqrt(2), 12.1, 21.4]),
+    (
+        "storset2014",
+        MAN | {"EXPR": 1, "PRED": 35, "DAY1": 1, "HCT": 0.3},
+        [
+            1054.3 * (MAN_FFM / 60) ** 0.75,
+            6290 * MAN_FFM / 60,
+            1200 * (MAN_FFM / 60) ** 0.75,
+            535 * MAN_FFM,
+            *(1.01, 0.665 * 0.82 * 2.68, 0.41),
+        ],
+    ),
+    ("woillard2011", {"HCT": 28, "EXPR": 1, "IR": 1}, [42.4 * 1.25**1.14, 140.94, 79, 271, 5.1102]),
+    ("woillard2011", {"HCT": 35, "EXPR": 0, "IR": 0}, [21.2, 486, 79, 271, 3.34]),
+    (
+        "mccune2014",  # her fat-free mass is 8.7327 kg, and her age 144.36 weeks from conception
+        GIRL,
+        [
+            11.4 * (10.3957 / 70) ** 0.75 / (1 + (45.7 / 144.36) ** 2.3),
+            14.873 * 9.3959 / 70,
+            135.2 * (10.3957 / 70) ** 0.75,
+            31.993 * 9.3959 / 70,
+        ],
+    ),
+    (
+        "voller2017",
+        {"PNA": 14.5, "BW": 1.59, "WT": 1.7},
+        [0.00909 * 1.533 * 0.631, 2.38 * 0.691, 50, 0.594],
+    ),
+    (
+        "germovsek2016",
+        NEONATE,
+        [
+            6.20684
+            * (3 / 140) ** 0.632
+            / (1 + (55.4 / 31) ** 3.33)
+            * (7 / 8.70302)
+            * (78.1672 / 70.72) ** 0.129934,
+            0.567866,
+            2.15099 * (3 / 140) ** 0.75,
+            0.453236,
+            0.270697 * (3 / 140) ** 0.75,
+            3.169136,
+        ],
+    ),
+    (
+        "fasanmade2011",
+        {"WT": 65, "ALB": 4.1, "ADA": 0, "IMM": 1},
+        [0.3523 * 0.863 / 24, 3.406, 0.1469 / 24, 1.274],
+    ),
+    (
+        "fasanmade2011",
+        {"WT": 32.5, "ALB": 2.05, "ADA": 1, "IMM": 0},
+        [0.17615 * 2**1.168 * 1.291 / 24, 1.703 * 2**0.233, 0.07345 / 24, 0.637 * 2**0.588],
+    ),
+    ("li2006", {"CRCL": 166, "AGE": 70, "WT": 35}, [14.6 * 2**0.28, 10.8 / 2**0.99, 18.6, 12.6]),
+    ("an2023", MAN | {"CRRT": 0}, [0.526 + 80 / 72 * 58.164 / 27, 10.72, 12, 7.52]),
+    ("an2023", MAN | {"CRRT": 1}, [2.166, 10.72, 12, 7.52]),
+    (
+        "an2023",  # her lean weight of 28 kg is raised to 30
+        MAN | {"FEMALE": 1, "WT": 40, "HT": 140, "CRRT": 0},
+        [0.526 + 0.85 * 80 / 72 * 30 / 27, 5.95556, 12, 7.52],
+    ),
+    (
+        "dvorchik2004",
+        {"CRCL": 41.2, "TEMP": 38.2, "FEMALE": 1, "WT": 85.1, "INF": 1, "HD": 0},
+        [0.552, 4.8, 4.053, 6.92484],
+    ),
+    (
+        "dvorchik2004",
+        {"CRCL": 10, "TEMP": 36.7, "FEMALE": 0, "WT": 75.1, "INF": 0, "HD": 1},
+        [0.199, 4.8, 3.46, 3.13],
+    ),
 ]
 
 
@@ -109,7 +181,7 @@ def exact(cv):
     return sqrt(log(1 + cv**2))
 
 
-# The SDs of the etas as the sources print them, their correlations, and the residual SDs.
+# The SDs of the etas as the sources print them, their correlations, and the residual SDs in mg/L.
 VARIABILITY = {
     "le2013": ([sqrt(0.125), sqrt(0.031)], [0], (0, 0.293, 0)),
     "le2014": ([0.41, 0.12], [0.04], (1, 0.28, 0)),
@@ -132,6 +204,40 @@ VARIABILITY = {
         [0.141, -0.671, 0.071, 0.063, 0.2, 0.024],
         (0.2, 0.1, 0),
     ),
+    "storset2014": (
+        np.sqrt([0.148, 0.256, 0.334, 0.281]),
+        [0.43, 0.62, 0, 0, 0, 0],
+        (0, 0.149, 0),
+    ),
+    "woillard2011": (list(map(exact, [0.24, 0.28, 0.31, 0.54, 0.6])), [0] * 10, (71e-5, 0.113, 0)),
+    "mccune2014": (
+        np.sqrt([0.0459, 0.152, 0.814, 0.00932]),
+        [0.206, 0.352, 0.556, 0.276, -0.245, 0.792],
+        (0.027, 0.0387, 0),
+    ),
+    # Its residual SD is a formula, which test_library_levels.py checks.
+    "friberg2012": (
+        [1.36, 0.239, 0.435, 0.136, 0.424, 0.769, 0.898, 0.686, 0.456],
+        [0.81] + [0] * 35,
+        (0, 0, 0),
+    ),
+    "voller2017": (np.sqrt([0.0898, 0.0504]), [0], (0, sqrt(0.0258), 0)),
+    "germovsek2016": (
+        np.sqrt([0.175278, 0.112362, 0.131759, 0.177214]),
+        [0.826] + [0] * 5,
+        (sqrt(0.0164023), sqrt(0.036033), 0),
+    ),
+    "fasanmade2011": (np.sqrt([0.0942, 0.0159, 0.306]), [0] * 3, (0.371, 0.292, 0)),
+    "li2006": (np.sqrt([0.118, 0.143, 0.290, 0.102]), [0] * 6, (0.469, 0.188, 0)),
+    "an2023": (list(map(exact, [0.299, 0.654, 0.173])), [0] * 3, (6.44, 0.224, 0)),
+    "dvorchik2004": ([0.306, 0.567, 0.652, 0.191], [0] * 6, (2.07, 0, 0)),
+}
+# The SDs of the etas between occasions.
+OCCASIONS = {
+    "storset2014": {"F1": exact(0.23), "KA": exact(1.2)},
+    "mccune2014": {"CL": 0.113, "V": 0.224},
+    "germovsek2016": {"CL": sqrt(0.0140684)},
+    "fasanmade2011": {"CL": sqrt(0.0335)},
 }
 
 
@@ -172,12 +278,17 @@ def test_capparelli_reproduces_the_example_in_its_abstract():
 @pytest.mark.parametrize("name", library_names())
 def test_variability_is_on_the_scale_that_the_sources_print(name):
     model, (sds, correlations, residual) = load_model(name), VARIABILITY[name]
-    sd = np.sqrt(np.diag(model.omega))
+    varying = np.diag(model.omega) > 0
+    omega = model.omega[np.ix_(varying, varying)]
+    sd = np.sqrt(np.diag(omega))
     assert_allclose(sd, sds, atol=5e-4)
     assert_allclose(
-        (model.omega / np.outer(sd, sd))[np.triu_indices(len(sd), 1)], correlations, atol=1e-3
+        (omega / np.outer(sd, sd))[np.triu_indices(len(sd), 1)], correlations, atol=1e-3
     )
-    assert (model.error.additive_sd, model.error.proportional_sd, model.error.log_sd) == residual
+    by_occasion = [OCCASIONS.get(name, {}).get(eta, 0) for eta in model.etas]
+    assert_allclose(np.sqrt(model.occasion_omega), np.diag(by_occasion), atol=5e-5)
+    error = model.error
+    assert_allclose([error.additive_sd, error.proportional_sd, error.log_sd], residual, rtol=5e-5)
     assert (model.error.form == "summed-sds") == (name in ("xuan2004", "burdet2015"))
 
 
@@ -192,6 +303,12 @@ def test_library_model_says_where_it_comes_from(name):
     model = load_model(name)
     assert model.name == name
     assert all([model.drug, model.source, model.population, model.confirmation, model.notes])
+
+
+@pytest.mark.parametrize("name", library_names())
+def test_a_usual_regimen_is_said_not_to_be_the_papers(name):
+    model = load_model(name)
+    assert ("conventional practice" in model.notes) == any(model.monitoring)
 
 
 def test_a_model_is_found_by_name_by_path_or_as_itself(tmp_path):
