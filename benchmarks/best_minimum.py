@@ -5,6 +5,9 @@
 Each fit of `tdmjax.study` is compared with a many-start search of an objective that is written
 here in NumPy and shares no code with the package's simulator or optimiser. A *miss* is a fit that
 fails, or that ends more than 0.001 above the search. The last column is that of `recovery_error`.
+
+That objective knows only infusions into one or two linear compartments. Any other model is compared
+with the package's own descent from many starts, in a second table, at the coefficient 1.
 """
 
 import argparse
@@ -12,6 +15,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
@@ -240,9 +245,40 @@ def recovery_error(model: tdmjax.PopulationModel, size: int = 50) -> float:
     return float(abs(eta - np.linalg.cholesky(model.omega) @ z).max())
 
 
+def has_oracle(model: tdmjax.PopulationModel) -> bool:
+    """Whether `RandomCases` has this model's levels and objective."""
+    structure = model.structure
+    formulas = structure.equations or structure.prediction or structure.variance
+    further = structure.oral or structure.dose_parameters or model.occasion_omega.any()
+    return not (formulas or further or model.record_items) and structure.compartments <= 2
+
+
+def restart_excesses(model: tdmjax.PopulationModel, patients: int, seed: int) -> np.ndarray:
+    """How far each fit of a simulated study ends above the best of ten random restarts.
+
+    It is infinite if the fit failed, and negative if no restart did as well.
+    """
+
+    def excess(numeric: tdmjax.NumericModel, case: tdmjax.Case) -> jax.Array:
+        def reached(start: jax.Array) -> jax.Array:
+            fit = tdmjax.local_fit(numeric, case, start)
+            return jnp.where(fit.status == tdmjax.Status.OK, fit.objective, jnp.inf)
+
+        starts = np.random.default_rng(seed).normal(0, 1.5, (_STARTS, len(numeric.cholesky)))
+        gap = tdmjax.fit_map(numeric, case).objective - jax.lax.map(reached, starts).min()
+        return jnp.full(case.targets.time.shape, jnp.exp(gap))  # a forecast cannot be negative
+
+    cohort = tdmjax.simulate(patients, seed=seed, model=model, drift="none")
+    rows = tdmjax.study(cohort, model, methods=[excess], levels="all", bootstrap=0).forecasts
+    gaps = rows.query("method == 'excess'").drop_duplicates(["id", "occasion"])["forecast"]
+    with np.errstate(divide="ignore"):
+        return np.nan_to_num(np.log(gaps.to_numpy()), nan=np.inf)
+
+
 def _groups(names: list[str]) -> Iterator[tuple[str, list[tdmjax.PopulationModel]]]:
     for name in names or library_names():
-        yield name, [tdmjax.load_model(name)]
+        if has_oracle(model := tdmjax.load_model(name)):
+            yield name, [model]
     forms = ["summed-variances"] * 6 + ["summed-sds", "log"] * 2
     for compartments in () if names else (1, 2):
         models = [random_model(seed, compartments, form) for seed, form in enumerate(forms)]
@@ -266,6 +302,13 @@ def main() -> None:
         print(
             f"| {name}", *counts, f"{largest:.2g}", below, f"{error:.0e} |", sep=" | ", flush=True
         )
+    print("\n| Model | Fits | Misses | Failed | Largest excess |\n" + "|---" * 5 + "|")
+    for name in options.models or library_names():
+        if not has_oracle(model := tdmjax.load_model(name)):
+            excess = restart_excesses(model, max(options.cases // 10, 1), options.seed)
+            counts = (excess.size, (excess > MARGIN).sum(), np.isposinf(excess).sum())
+            largest = excess[np.isfinite(excess)].max()
+            print(f"| {name}", *counts, f"{largest:.2g} |", sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -61,3 +61,15 @@ def test_each_coefficient_fitted_alone_reaches_the_best_minimum_too():
 @pytest.mark.parametrize("name", ["le2014", "goti2018", "hughes2024"])
 def test_exact_levels_give_back_the_simulated_etas(name):
     assert best_minimum.recovery_error(tdmjax.load_model(name)) < 1e-3
+
+
+def test_the_reference_search_is_kept_to_the_models_that_it_can_predict():
+    judged = ["le2014", "smit2021", "li2006", "dvorchik2004"]
+    others = ["voller2017", "germovsek2016", "fasanmade2011", "mccune2014", "storset2014"]
+    assert [x for x in judged + others if best_minimum.has_oracle(tdmjax.load_model(x))] == judged
+
+
+def test_no_restart_finds_a_lower_minimum_of_an_oral_model():
+    excess = best_minimum.restart_excesses(tdmjax.load_model("voller2017"), 30, seed=0)
+    assert len(excess) >= 30
+    assert abs(excess).max() <= MARGIN
