@@ -116,9 +116,8 @@ class RecordTimes(NamedTuple):
     interval: np.ndarray
 
     def stretched(self, stretch: float) -> "RecordTimes":
-        if stretch == 1:
-            return self
-        return self._replace(time=(self.time * stretch).round(6), interval=self.interval * stretch)
+        time = (self.time * stretch).round(2 if stretch >= 1 else 6)
+        return self._replace(time=time, interval=self.interval * stretch)
 
 
 def draw_schedule(
@@ -143,7 +142,7 @@ def draw_schedule(
         Kind.DOSE: (patient, time),
         Kind.GRID: _between_doses(patient, time, interval[patient] * (time < end[patient])),
     }
-    return RecordTimes(*_in_order(parts), interval)
+    return RecordTimes(*_in_order(parts, 2 if protocol.stretch <= 1 else 8), interval)
 
 
 def _sampled_doses(rng: Generator, interval: np.ndarray) -> tuple[Index, np.ndarray]:
@@ -167,7 +166,8 @@ def _sampling_times(
     peak = infusion + rng.normal(1, 0.12, size).clip(0.55, 1.5)
     latest_mid = np.minimum(interval, _LATEST_LEVEL) - 1.05
     mid = earliest_mid + (latest_mid - earliest_mid) * np.sqrt(rng.random(size))
-    trough = interval - np.interp(rng.random(size), np.linspace(0, 1, 5), _TROUGH_QUARTILES)
+    early = np.interp(rng.random(size), np.linspace(0, 1, 5), _TROUGH_QUARTILES)
+    trough = interval - early / max(protocol.stretch, 1)  # within an hour, however long the wait
     late = np.where((rng.random(size) < 0.15) | (interval > _LATEST_LEVEL), mid, trough)
     drawn = np.stack([first | (rng.random(size) < _TWO_LEVELS), np.ones(size, bool)], axis=1)
     if protocol.by_troughs:
@@ -191,9 +191,11 @@ def _between_doses(patient: Index, time: np.ndarray, gap: np.ndarray) -> tuple[I
     return patient[dose], time[dose] + GRID_HOURS * (position + 1)
 
 
-def _in_order(parts: dict[Kind, tuple[Index, np.ndarray]]) -> tuple[Index, np.ndarray, Index]:
+def _in_order(
+    parts: dict[Kind, tuple[Index, np.ndarray]], decimals: int
+) -> tuple[Index, np.ndarray, Index]:
     patient, time = map(np.concatenate, zip(*parts.values(), strict=True))
     kind = np.repeat(np.array(list(parts), np.int8), [len(part[0]) for part in parts.values()])
-    time = time.round(2)
+    time = time.round(decimals)
     order = np.argsort(patient * LONGEST_COURSE + time, kind="stable")
     return patient[order], time[order], kind[order]

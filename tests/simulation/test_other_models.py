@@ -61,7 +61,7 @@ def test_infliximab_is_given_every_eight_weeks_and_adjusted_by_its_troughs():
     assert_allclose(doses.groupby("ID").TIME.diff().dropna(), 56 * 24)
     assert_allclose(doses.AMT / doses.RATE, 2)
     assert_allclose((doses.AMT / doses.WT).groupby(doses.ID).first(), 5, rtol=0.05)
-    assert (levels.TIME / 24 % 56).between(53, 56).all()
+    assert (-levels.TIME % (56 * 24)).between(0.04, 1).all()
     given = cohort.AMT.where(cohort.EVID == 1).groupby(cohort.ID)
     before, after = given.ffill()[levels.index], given.bfill()[levels.index]
     first = given.transform("first")[levels.index]
