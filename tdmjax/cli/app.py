@@ -24,7 +24,11 @@ app = typer.Typer(
 )
 
 CohortPath = Annotated[
-    Path, typer.Argument(help="An event table, a folder of hospital tables, or a TOML study file.")
+    Path,
+    typer.Argument(
+        help="An event table, a folder of hospital tables, a TOML study file, or a NONMEM "
+        "control stream, which brings its own model and data."
+    ),
 ]
 # `--model a b c` leaves b and c as arguments.
 MoreModels = Annotated[list[str] | None, typer.Argument(hidden=True, metavar=" ")]
@@ -113,7 +117,7 @@ def train(cohort: CohortPath, more: MoreModels = None, **settings: Any) -> None:
 @app.command()
 @with_options(commands.ScoreSettings)
 def score(
-    forecasts: Annotated[Path, typer.Argument(help="A forecast table, as Parquet or CSV.")],
+    forecasts: Annotated[Path, typer.Argument(help="A forecast table, or a study's folder.")],
     **settings: Any,
 ) -> None:
     """Evaluate a forecast table, ours or another program's."""
@@ -156,10 +160,15 @@ def simulate(**settings: Any) -> None:
 
 @app.command()
 def models(
-    name: Annotated[str | None, typer.Argument(help="A library name or a model file.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="A library name, a model file or a control stream.")
+    ] = None,
 ) -> None:
-    """List the library, or show one model in full."""
+    """List the library, or print one model, or a control stream, as a model file."""
     if name is None:
         summaries.models(tdmjax.models())
     else:
-        typer.echo(tdmjax.load_model(name).text.encode(), nl=False)  # a model file is UTF-8
+        model = tdmjax.load_model(name)
+        typer.echo(model.text.encode(), nl=False)  # a model file is UTF-8
+        for notice in model.notices:
+            typer.echo(f"{model.name}: {notice}", err=True)

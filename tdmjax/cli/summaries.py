@@ -5,14 +5,16 @@ The report's modules are imported where they are used, since `--help` and `check
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
-from math import isnan
+from math import floor, isnan, log10
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tdmjax.display import Display, Unit
 from tdmjax.registry import CONVENTIONAL_ALL, FLATTENED, POPULATION, WEIGHTED
+from tdmjax.vocabulary import Status
 from tdmjax.wording import grouped_notices
 
 _LISTED_PROBLEMS = 100
@@ -197,30 +199,59 @@ def fit(result: Any) -> None:
         f"Fits: {_fits(counts)}. Levels: {counts['levels_fitted']:,} fitted, "
         f"{counts['levels_not_fitted']:,} not."
     )
+    if (ofv := _total_ofv(result)) is not None:
+        console.print(f"Objective function value (ofv), without its constant: {ofv:.3f}")
     _closing(console, result)
+
+
+def _total_ofv(result: Any) -> float | None:
+    """That of a control stream, unless a fit failed or was flattened."""
+    (conventions,) = result.manifest["conventions"].values()
+    if not conventions["nonmem"]:
+        return None
+    fits = result.read("parameters", columns=["ofv", "status"])
+    fits = fits[fits["status"] != Status.NO_USABLE_LEVEL.label]
+    is_known = (fits["status"] == Status.OK.label) & fits["ofv"].notna()
+    return float(fits["ofv"].sum()) if len(fits) and is_known.all() else None
+
+
+def _candidate(row: Mapping[str, Any], display: Display) -> str:
+    over = f" over {display.infusion(row['infusion_hours'])}" if row["infusion_hours"] > 0 else ""
+    return f"{display.doses.stated(row['dose'])}{over} {display.every(row['interval'])}"
+
+
+def _exposure(row: Mapping[str, Any], name: str, unit: Unit) -> str:
+    """With one decimal, or as many as give the median two digits."""
+    median, low, high = (row[name + part] / unit.size for part in ("", "_lower", "_upper"))
+    decimals = min(1 - floor(log10(median)), 6) if 0 < median < 1 else 1
+    return f"{median:,.{decimals}f} ({low:,.{decimals}f}, {high:,.{decimals}f})"
 
 
 def regimens(result: Any) -> None:
     console, settings = _console(), result.manifest["settings"]
     _opening(console, result.manifest)
     names = {"peak": "peak", "trough": "trough", "auc24": "AUC24"}
-    windows = {label: settings[f"target_{name}"] for name, label in names.items()}
-    target = " and ".join(f"{label} {w[0]:g} to {w[1]:g}" for label, w in windows.items() if w)
+    display = Display.recorded_in(result.manifest)
+    area = display.levels._replace(name=display.level.replace("/", " h/"))
+    units = {"peak": display.levels, "trough": display.levels, "auc24": area}
+    windows = {name: settings[f"target_{name}"] for name in names}
+    target = " and ".join(
+        units[name].after(f"{names[name]} {w[0]:g} to {w[1]:g}") for name, w in windows.items() if w
+    )
     title = f"\nLikeliest to give {target} at steady state, by {settings['method']}"
-    ranges = [f"{label} ({100 * settings['coverage']:g}%)" for label in names.values()]
+    coverage = f"({100 * settings['coverage']:g}%)"
+    ranges = [f"{units[name].after(label)} {coverage}" for name, label in names.items()]
     table = _table(["id", "candidate", "levels", "probability", *ranges], 2, title)
     for row in result.read("best", parts=1).head(_LISTED_COURSES).to_dict("records"):
         if row["status"] != "ok":
             table.add_row(row["id"], row["status"])
             continue
-        over = f" over {row['infusion_hours']:g} h" if row["infusion_hours"] > 0 else ""
-        spans = ((row[name + part] for part in ("", "_lower", "_upper")) for name in names)
         table.add_row(
             row["id"],
-            f"{row['dose']:g} mg{over} every {row['interval']:g} h",
+            _candidate(row, display),
             str(row["n_levels"]),
             f"{row['probability']:.2f}",
-            *("{:,.1f} ({:,.1f}, {:,.1f})".format(*span) for span in spans),
+            *(_exposure(row, name, unit) for name, unit in units.items()),
         )
     console.print(table)
     counts = result.manifest["counts"]
@@ -280,7 +311,7 @@ def check(result: Any) -> None:
 
 
 def models(library: Any) -> None:
-    names = ["name", "drug", "compartments", "covariates", "population"]
+    names = ["name", "drug", "compartments", "kinetics", "levels", "covariates", "population"]
     table = _table(names, len(names))
     for row in library[names].itertuples(index=False):
         table.add_row(*map(str, row))

@@ -12,8 +12,8 @@ from tdmjax.model.population import PopulationModel
 def models(name: ModelArgument | None = None) -> pd.DataFrame:
     """The library, a row for each model, or the model `name` in full.
 
-    One model, from the library or a file, comes as `section`, `key` and `value`, all text, with
-    a row for each entry of its file.
+    One model, from the library, a file or a control stream, comes as `section`, `key` and `value`,
+    all text, with a row for each entry of its model file.
     """
     if name is None:
         return pd.DataFrame([_summary(load_model(each)) for each in library_names()])
@@ -25,6 +25,8 @@ def _summary(model: PopulationModel) -> dict[str, object]:
         "name": model.name,
         "drug": model.drug,
         "compartments": model.structure.compartments,
+        "kinetics": "equations" if model.structure.equations else "closed form",
+        "levels": model.drug_units.level,
         "etas": " ".join(model.etas),
         "covariates": " ".join(sorted(model.covariates)),
         "population": model.population,
@@ -38,10 +40,10 @@ def _entries(model: PopulationModel) -> Iterator[tuple[str, str, str]]:
         if isinstance(content, dict):
             yield from ((section, key, _text(value)) for key, value in content.items())
         else:
-            yield "model", section, content.strip()
+            yield "model", section, _text(content)
 
 
 def _text(value: object) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key} {item}" for key, item in value.items())
-    return str(value)
+        return ", ".join(f"{key} {_text(item)}" for key, item in value.items())
+    return str(value).lower() if isinstance(value, bool) else str(value).strip()

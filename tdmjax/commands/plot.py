@@ -9,6 +9,7 @@ from tdmjax.cohort.cohort import courses_at
 from tdmjax.cohort.read import CohortArgument
 from tdmjax.commands import with_keywords
 from tdmjax.diagnostics.patient_curves import course_curves
+from tdmjax.display import Display
 from tdmjax.engine.cases import Cases, forecast_cases
 from tdmjax.errors import InputError
 from tdmjax.files import write_file
@@ -43,7 +44,7 @@ def plot_patient(
         entry = prepare_methods(run, run.models[0], sample)
         run.progress("Drawing", 0, None)
         course = course_curves(own, case, entry.model, entry.methods, settings.scheme, run.device)
-        figure = patient_figure(course)
+        figure = patient_figure(course, Display.recorded_in(run.manifest))
     if settings.out:
         write_file(settings.out, render(figure, settings.out.suffix.lower()[1:]))
     return figure

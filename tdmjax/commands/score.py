@@ -9,6 +9,7 @@ import pandas as pd
 
 from tdmjax.commands import reporter, with_keywords
 from tdmjax.diagnostics import samples
+from tdmjax.display import USUAL, Display
 from tdmjax.engine.backend import seconds_spent
 from tdmjax.errors import InputError
 from tdmjax.evaluation.evaluate import Evaluation, evaluate, tally
@@ -37,15 +38,17 @@ def score(
     """The metrics, comparisons and regression of a study, for any table of forecasts.
 
     `forecasts` is a path or a DataFrame with at least `id`, `observed` and `forecast`, or the
-    folder of a study.
+    folder of a study, whose units, default margin and bands of lead time then hold.
     """
-    forecasts, settings = _table_in(forecasts), ScoreSettings.of(**options)
+    (forecasts, display), settings = _table_in(forecasts), ScoreSettings.of(**options)
     inputs, began = Inputs(forecasts, settings.mapping), seconds_spent()
     folder = claim_output(settings, inputs)
     with showing(progress) as progress:
         progress("Scoring", 0, None)
-        evaluation, account = score_forecasts(forecasts, settings.scoring, settings.mapping)
-        manifest = begin_manifest("score", settings, inputs.hashes()) | {
+        evaluation, account = score_forecasts(
+            forecasts, settings.scoring, settings.mapping, display
+        )
+        manifest = begin_manifest("score", settings, inputs.hashes(), display=display) | {
             "counts": {"rows_read": account.rows_read, "left_out": dict(account.rows_left_out)},
             "notices": evaluation.notices,
         }
@@ -57,12 +60,12 @@ def score(
             return conclude(tables, manifest, folder, began, reporter(settings.report))
 
 
-def _table_in(source: Any) -> Any:
+def _table_in(source: Any) -> tuple[Any, Display]:
     if not (isinstance(source, str | os.PathLike) and Path(source, MANIFEST).is_file()):
-        return source
-    if "forecasts" not in load_result(source).names:
+        return source, USUAL
+    if "forecasts" not in (result := load_result(source)).names:
         raise InputError(f"{source} holds a result without forecasts. Give the folder of a study.")
-    return Path(source, "forecasts.parquet")
+    return Path(source, "forecasts.parquet"), Display.recorded_in(result.manifest)
 
 
 def _sample(source: ForecastSource, mapping: Any) -> tuple[pd.DataFrame, int]:
@@ -75,7 +78,10 @@ def _sample(source: ForecastSource, mapping: Any) -> tuple[pd.DataFrame, int]:
 
 
 def score_forecasts(
-    source: ForecastSource, options: EvaluationOptions, mapping: Path | dict[str, Any] | None = None
+    source: ForecastSource,
+    options: EvaluationOptions,
+    mapping: Path | dict[str, Any] | None = None,
+    display: Display = USUAL,
 ) -> tuple[Evaluation, Account]:
     """The tables of a study for any forecast table, and what became of its rows.
 
@@ -93,7 +99,8 @@ def score_forecasts(
             yield from results_from_table(rows, account)
 
     sample = [sampled_rows(targets) for targets, _ in parts(Account())] if options.by else []
-    plan, account = make_plan(options, pd.concat(sample) if sample else None), Account()
+    plan = make_plan(options, pd.concat(sample) if sample else None, display=display)
+    account = Account()
     evaluation = evaluate(sum((tally(*part, plan) for part in parts(account)), Tally()), plan)
     return evaluation._replace(notices=_notices(account) + evaluation.notices), account
 

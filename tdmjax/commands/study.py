@@ -7,6 +7,7 @@ from typing import Unpack
 from tdmjax.cohort.read import CohortArgument
 from tdmjax.commands import reporter, with_keywords
 from tdmjax.diagnostics.samples import SAMPLED_PATIENTS, SAMPLES, descriptive_tables, highest_key
+from tdmjax.display import Display
 from tdmjax.engine.cases import forecast_cases
 from tdmjax.errors import InputError
 from tdmjax.evaluation.evaluate import Evaluation, evaluate, evaluate_sweep
@@ -40,7 +41,8 @@ def study(
     ----------
     cohort
         An event table as a path or a DataFrame, hospital tables as a folder or a dict of
-        DataFrames, the `cohort` that `check` gave, or a TOML file that declares the whole study.
+        DataFrames, the `cohort` that `check` gave, a control stream with its data, or a TOML file
+        that declares the whole study.
 
     Returns
     -------
@@ -100,7 +102,8 @@ def _tables(
     settings, notices = run.settings, _notices(run.settings)
     sample = run.sample(forecast_cases)
     targets = describe_targets(sample, list(sample.cohort.covariates))
-    plan = make_plan(settings.scoring, targets, run.survey.account.unread)
+    display = Display.recorded_in(run.manifest)
+    plan = make_plan(settings.scoring, targets, run.survey.account.unread, display)
     entries = [prepare_methods(run, model, sample) for model in run.models]
     keys = sample.cohort.courses["patient_key"]
     highest = highest_key(keys, SAMPLED_PATIENTS), int(keys.max())
@@ -127,7 +130,7 @@ def _tables(
         run.progress("Reporting", 0, None)
         samples = {name: read_parts(x) for name, x in finished.parts.items() if name in SAMPLES}
         descriptive, conclusions["sampled_patients"] = descriptive_tables(
-            sample, run.models, samples, settings.scoring.seed, run.device
+            sample, run.models, samples, settings.scoring.seed, run.device, display
         )
         tables |= descriptive
     return tables, conclusions

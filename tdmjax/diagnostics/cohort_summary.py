@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tdmjax.display import WEEK, Display, Unit
 from tdmjax.engine.cases import Cases
 from tdmjax.engine.covariates import covariate_in_force
 from tdmjax.engine.timing import BAG_CHANGE
@@ -30,6 +31,7 @@ _LABELS = {
 } | {name: name for name in RENAL_FUNCTION}
 _AGE_BANDS = (0, 1, 2, 12, 18, 65, np.inf)
 _USUAL_INTERVALS = (4, 6, 8, 12, 18, 24, 36, 48, 72, 168, 336, 504, 672)
+_LONG_INTERVALS = tuple(weeks * WEEK.size for weeks in (6, 8, 10, 12))
 # Charted times stray from the schedule, so an interval counts as the nearest within this share.
 _STRAYING = 0.25
 _COLUMNS = ["section", "characteristic", "category", "n", "count", "percent", "median", "q1", "q3"]
@@ -39,28 +41,29 @@ _Row = dict[str, Any]
 _CONTINUOUS = 12
 
 
-def characteristics(cases: Cases, needed: Collection[str]) -> pd.DataFrame:
+def characteristics(cases: Cases, needed: Collection[str], display: Display) -> pd.DataFrame:
     """Medians with quartiles, and counts with percentages, among the `n` that have a value.
 
     Of other columns than the standard ones, only 0/1 flags and those `needed` by a model are
-    summarised: the rest may be record numbers or dates.
+    summarised: the rest may be record numbers or dates. Each label gives its unit, the drug's own.
     """
     levels = dosed_levels(cases)
     sections = {
         "Patients, at the first dose": _patients(_baseline(cases), needed),
-        "Treatment": _treatment(cases, levels),
-        "Levels": _sampling(levels),
+        "Treatment": _treatment(cases, levels, display),
+        "Levels": _sampling(levels, display),
     }
     rows = [{"section": name} | row for name, rows in sections.items() for row in rows if row["n"]]
     return pd.DataFrame(rows, columns=_COLUMNS).astype({"category": "str", "count": "Int64"})
 
 
-def by_occasion(cases: Cases) -> pd.DataFrame:
-    """Percentiles of the daily dose, and of peak, mid and trough levels, on each occasion."""
+def by_occasion(cases: Cases, display: Display) -> pd.DataFrame:
+    """Percentiles of the dose, and of peak, mid and trough levels, on each occasion."""
     levels = dosed_levels(cases)
-    doses, unit = daily_doses(levels)
-    doses = doses.assign(quantity="daily_dose", unit=unit, value=doses["daily_dose"])
-    levels = levels.assign(quantity=levels["scheme"], unit="mg/L", value=levels["level"])
+    doses, unit = _doses_by_occasion(levels, display)
+    doses = doses.assign(unit=unit)
+    unit = display.level and "mg/L"
+    levels = levels.assign(quantity=levels["scheme"], unit=unit, value=levels["level"])
     both = pd.concat([doses, levels]).dropna(subset="value")
     both["occasion"] = both["occasion"].clip(upper=LAST_OCCASION)
     keys = ["quantity", "unit", "occasion"]
@@ -112,22 +115,24 @@ def _age_groups(age: pd.Series) -> dict[str, pd.Series]:
     }
 
 
-def _treatment(cases: Cases, levels: pd.DataFrame) -> Iterator[_Row]:
-    first, unit = daily_doses(levels)
+def _treatment(cases: Cases, levels: pd.DataFrame, display: Display) -> Iterator[_Row]:
+    first, unit = _doses_by_occasion(levels, display)
     first, doses = first[first["occasion"] == 1], _dose_times(cases)
-    yield _spread(f"Dose at the first occasion ({unit})", first["daily_dose"])
-    yield from _shares("Interval at the first occasion", _schedules(first["interval"].dropna()))
-    yield _spread("First to last recorded dose (days)", (doses.max() - doses.min()) / 24)
+    yield _measured("Dose at the first occasion", first["value"], dose_unit(unit, display))
+    schedules = _schedules(first["interval"].dropna(), display)
+    yield from _shares("Interval at the first occasion", schedules)
+    yield _measured("First to last recorded dose", doses.max() - doses.min(), display.spans)
 
 
-def _schedules(intervals: pd.Series) -> dict[str, Any]:
-    straying = np.abs(intervals.to_numpy()[:, None] / _USUAL_INTERVALS - 1)
+def _schedules(intervals: pd.Series, display: Display) -> dict[str, Any]:
+    known = (*_USUAL_INTERVALS, *(_LONG_INTERVALS if display.long_interval else ()))
+    straying = np.abs(intervals.to_numpy()[:, None] / known - 1)
     nearest = np.where(straying.min(axis=1) <= _STRAYING, straying.argmin(axis=1), -1)
-    usual = {f"every {hours} h": nearest == i for i, hours in enumerate(_USUAL_INTERVALS)}
+    usual = {display.every(hours): nearest == i for i, hours in enumerate(known)}
     return usual | {"continuous": intervals == 0, "other": (nearest < 0) & (intervals > 0)}
 
 
-def _sampling(levels: pd.DataFrame) -> Iterator[_Row]:
+def _sampling(levels: pd.DataFrame, display: Display) -> Iterator[_Row]:
     courses, first = levels.groupby("course")["occasion"], levels["occasion"] == 1
     yield _spread("Levels in a course", courses.size())
     yield _spread("Occasions in a course", courses.max())
@@ -137,7 +142,12 @@ def _sampling(levels: pd.DataFrame) -> Iterator[_Row]:
     if levels["censored"].any():
         yield _share("Levels beyond a quantification limit", levels["censored"])
     for scheme, drawn in schemes.items():
-        yield _spread("Time from the start of the dose (h)", levels["since"][drawn], scheme)
+        since = levels["since"][drawn]
+        yield _measured("Time from the start of the dose", since, display.times, scheme)
+
+
+def _measured(name: str, values: pd.Series, unit: Unit, category: str | None = None) -> _Row:
+    return _spread(unit.heading(name), values / unit.size, category)
 
 
 def _spread(name: str, values: pd.Series, category: str | None = None) -> _Row:
@@ -161,7 +171,7 @@ def dosed_levels(cases: Cases) -> pd.DataFrame:
 
     `occasion` counts from 1 within the course. `since` is hours from the start of the dose before
     the level, and `interval` hours between that dose and its neighbour, or 0 if it is continuous.
-    `daily_dose` is that dose over that interval, in mg/day, and `WT` the latest weight in kg.
+    `dose` is in mg, `daily_dose` is that over the interval, and `WT` the latest weight in kg.
     """
     levels, records = cases.levels, cases.records
     source, clock = cases.events.source[levels.dose], cases.events.clock
@@ -180,6 +190,7 @@ def dosed_levels(cases: Cases) -> pd.DataFrame:
         "censored": levels.cens != 0,
         "since": clock[levels.event] - clock[levels.dose],
         "interval": np.where(constant, 0, interval),
+        "dose": amount,
         "daily_dose": 24 * np.where(constant, rate, amount / interval),
         "WT": covariate_in_force(cases, "WT")[levels.event],
     }
@@ -195,9 +206,16 @@ def _unbroken_hours(cases: Cases) -> np.ndarray:
     return np.bincount(run, hours)[run]
 
 
-def daily_doses(levels: pd.DataFrame) -> tuple[pd.DataFrame, str]:
-    """Each occasion's first level, and the unit of its `daily_dose`: per kg, given weights."""
+def _doses_by_occasion(levels: pd.DataFrame, display: Display) -> tuple[pd.DataFrame, str]:
+    """Each occasion's first level with the `value` of its dose, and its unit: per kg if known."""
     first = levels.drop_duplicates(["course", "occasion"])
-    if first["WT"].isna().all():
-        return first, "mg/day"
-    return first.assign(daily_dose=first["daily_dose"] / first["WT"]), "mg/kg/day"
+    quantity, per = ("daily_dose", "/day") if display.has_daily_doses else ("dose", "")
+    first = first.assign(quantity=quantity, value=first[quantity])
+    if not display.dose or first["WT"].isna().all():
+        return first, display.dose and f"mg{per}"
+    return first.assign(value=first["value"] / first["WT"]), f"mg/kg{per}"
+
+
+def dose_unit(tabulated: str, display: Display) -> Unit:
+    """The unit in which to show doses that are tabulated in one such as mg/kg/day."""
+    return display.doses._replace(name=tabulated.replace("mg", display.dose))

@@ -16,6 +16,7 @@ from tdmjax.engine.predict import predict_at
 from tdmjax.engine.run import run_methods
 from tdmjax.methods.base import LOWER, UPPER, Columns, Forecast, Method, Needs
 from tdmjax.model.population import PopulationModel
+from tdmjax.model.schema import read_tables
 from tdmjax.pk.case import Case
 from tdmjax.pk.events import infusion_hours
 from tdmjax.pk.numeric_model import NumericModel
@@ -50,8 +51,9 @@ class Course(NamedTuple):
     restarts : the times at which the file's clock restarts, after a gap of unknown length.
     doses : `time`, `amount` (mg), and the `hours` that each runs.
     levels : `time`, `level` (mg/L) and `censored`.
-    typical : `time` and the population's `clearance` (L/h).
+    typical : `time` and the population's `clearance` (L/h), which is NaN if the model has none.
     filtered : `time`, and the Kalman filter's `clearance` with `clearance_lower` and `_upper`.
+    eliminating : the model's line that stands for clearance, such as CL or VMAX.
     """
 
     cutoff: float
@@ -61,6 +63,7 @@ class Course(NamedTuple):
     curves: list[Curve]
     typical: pd.DataFrame
     filtered: pd.DataFrame | None
+    eliminating: str
 
 
 @jax.tree_util.register_dataclass
@@ -101,7 +104,9 @@ def course_curves(
             filtered = path[: own.cut[case]]
     restarts = events.clock[events.restarts & (events.clock <= end)]
     doses, typical = _doses(own).query("time <= @end"), _typical(histories, case)
-    return Course(cutoff, restarts, doses, _levels(own, case), curves, typical, filtered)
+    lines = {role: line for line, role in read_tables(model.text, model.name).roles.items()}
+    levels, eliminating = _levels(own, case), lines.get("CL", "")
+    return Course(cutoff, restarts, doses, levels, curves, typical, filtered, eliminating)
 
 
 def _doses(own: Cases) -> pd.DataFrame:

@@ -12,6 +12,7 @@ import pyarrow as pa
 from tdmjax.cohort.cohort import Cohort, courses_at
 from tdmjax.diagnostics.cohort_summary import by_occasion, characteristics
 from tdmjax.diagnostics.vpc import CHECKED_PATIENTS, predictive_check
+from tdmjax.display import Display
 from tdmjax.engine.cases import Cases, forecast_cases, whole_courses
 from tdmjax.evaluation.tally import variant_table
 from tdmjax.model.population import PopulationModel
@@ -127,6 +128,7 @@ def descriptive_tables(
     samples: Mapping[str, pd.DataFrame],
     seed: int,
     device: Any,
+    display: Display,
 ) -> tuple[dict[str, Any], dict[str, int]]:
     """The tables, and how many patients each rests on.
 
@@ -142,8 +144,8 @@ def descriptive_tables(
             courses_at(sample.cohort, np.flatnonzero(is_scored)), sample.options
         )
         needed = {name.removesuffix(AS_WRITTEN) for model in models for name in model.covariates}
-        tables["characteristics"] = partial(characteristics, scored, needed)
-        tables["occasions"] = partial(by_occasion, scored)
+        tables["characteristics"] = partial(characteristics, scored, needed, display)
+        tables["occasions"] = partial(by_occasion, scored, display)
         sizes |= dict.fromkeys(["characteristics", "occasions"], _patients(scored.cohort))
     tables["vpc"] = partial(_checked, sample, models, seed, device)
     if "forecast_sample" in samples:

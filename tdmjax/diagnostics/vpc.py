@@ -17,6 +17,7 @@ from jaxtyping import Array
 from tdmjax.diagnostics.cohort_summary import dosed_levels
 from tdmjax.engine.cases import Cases
 from tdmjax.engine.histories import build_histories
+from tdmjax.engine.outputs import is_chosen
 from tdmjax.engine.packing import REPLICATE_LANES, Batch
 from tdmjax.engine.predict import simulate_levels
 from tdmjax.model.population import PopulationModel
@@ -29,7 +30,7 @@ PERCENTILES = (5, 50, 95)
 _MOST_BINS, _FEWEST_LEVELS = 7, 15
 # A cut must remove this much variance of ln(1 + hours), or it would part one cluster of times.
 _LEAST_GAIN = 5e-4
-# A prediction this small, in mg/L, is no drug at all, and correcting by it would mean nothing.
+# A prediction this small, in the model's unit, is no drug, and correcting by it would mean nothing.
 _NO_DRUG = 1e-6
 _COLUMNS = "model time time_low time_high n percentile observed simulated low high"
 
@@ -49,7 +50,8 @@ def predictive_check(
         if not simulated.size:
             continue
         simulated = simulated[levels.index]
-        kept = (simulated[:, 0] > _NO_DRUG) & np.isfinite(simulated).all(axis=1)
+        least = _NO_DRUG * model.drug_units.milligrams_per_litre
+        kept = (simulated[:, 0] > least) & np.isfinite(simulated).all(axis=1)
         rows += [(model.name, *row) for row in _binned(levels[kept], simulated[kept], limits)]
     return pd.DataFrame(rows, columns=_COLUMNS.split())
 
@@ -59,7 +61,8 @@ def _limits(courses: Cases) -> tuple[float, float]:
 
     Leaving censored levels out would raise the measured percentiles and not the simulated ones.
     """
-    level, cens = (courses.cohort.events[name].to_numpy() for name in ("dv", "cens"))
+    chosen = is_chosen(courses.cohort, courses.options)
+    level, cens = (courses.cohort.events[name].to_numpy()[chosen] for name in ("dv", "cens"))
     return level[cens > 0].max(initial=-np.inf), level[cens < 0].min(initial=np.inf)
 
 

@@ -28,7 +28,7 @@ from tdmjax.evaluation.metrics import (
 )
 from tdmjax.evaluation.ranking import CommonTargets, ranking_notices, ranking_table
 from tdmjax.evaluation.regression import RegressionSums, regression_table
-from tdmjax.evaluation.strata import LEAD_TIME_BANDS, Plan, Strata, lead_time_table, strata_table
+from tdmjax.evaluation.strata import Plan, Strata, lead_time_table, strata_table
 from tdmjax.evaluation.summed_sweep import with_pairs
 from tdmjax.evaluation.tally import HASHED_UNITS, MOST_SINGLE_PATIENTS, Key, Tally, variant_table
 from tdmjax.registry import CONVENTIONAL, REFERENCES
@@ -56,7 +56,7 @@ def tally(table: pd.DataFrame, results: Sequence[VariantResult], plan: Plan) -> 
     results = _in_pairing_order(result.of_targets(listed) for result in results)
     scored = {result.variant: targets.scored(result) for result in results}
     common, regression = CommonTargets(targets, scored), RegressionSums(targets)
-    bands, *strata = (Strata(targets, by) for by in (LEAD_TIME_BANDS, *plan.stratifiers))
+    bands, *strata = (Strata(targets, by) for by in (plan.bands, *plan.stratifiers))
     lead_time = targets.table["lead_time"].to_numpy(float)
     untimed = np.isnan(lead_time) & np.logical_or.reduce(list(scored.values()))
     targets.tally.counts["no_lead_time",] += int(np.count_nonzero(untimed))

@@ -34,7 +34,7 @@ class _Cells(NamedTuple):
 
     def accurate(self) -> np.ndarray:
         options = self.targets.options
-        near = np.abs(self.errors.difference) < options.accuracy_absolute - _SLACK
+        near = np.abs(self.errors.difference) < (options.accuracy_absolute or 0) * (1 - _SLACK)
         return (self.errors.scored & near) | self.within(options.accuracy_relative - 2 * _SLACK)
 
     def measured(self, known: np.ndarray) -> np.ndarray:
@@ -72,13 +72,13 @@ class Metric(NamedTuple):
 
     Attributes
     ----------
-    heading, form : how the report shows it.
+    heading, form : how the report shows it. A metric with no `form` is in the unit of levels.
     formula : from the total of each term. A median has none.
     scale : how its interval is formed.
     """
 
     heading: str
-    form: str
+    form: str | None
     formula: Callable[[Arrays], np.ndarray] | None
     scale: Scale = Scale()
 
@@ -101,13 +101,13 @@ METRICS = {
     "rrmse": Metric("rRMSE, %", ".1f", _root_mean("relative_square"), Scale("size", 0, 200)),
     "mpe": Metric("MPE, %", "+.1f", _mean("percentage", "n_percentage"), Scale(low=-100)),
     "mape": Metric("MAPE, %", ".1f", _mean("absolute_percentage", "n_percentage"), _SIZE),
-    "rmse": Metric("RMSE, mg/L", ".2f", _root_mean("square"), _SIZE),
+    "rmse": Metric("RMSE", None, _root_mean("square"), _SIZE),
     "nrmse": Metric("nRMSE, %", ".1f", _nrmse, _SIZE),
     "f20": Metric("F20, %", ".1f", _mean("within_20", "n_percentage", 100), _SHARE),
     "f30": Metric("F30, %", ".1f", _mean("within_30", "n_percentage", 100), _SHARE),
     "accuracy": Metric("Accuracy, %", ".1f", _mean("accurate", times=100), _SHARE),
     "coverage": Metric("Coverage, %", ".1f", _mean("covered", "n_interval", 100), _SHARE),
-    "crps": Metric("CRPS, mg/L", ".2f", _mean("crps", "n_crps"), _SIZE),
+    "crps": Metric("CRPS", None, _mean("crps", "n_crps"), _SIZE),
     "mdpe": Metric("MDPE, %", "+.1f", None),
     "mdape": Metric("MDAPE, %", ".1f", None),
 }

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Int
 
+from tdmjax.display import DAY, USUAL, Display
 from tdmjax.errors import InputError
 from tdmjax.evaluation.bootstrap import Resamples
 from tdmjax.evaluation.errors import Targets
@@ -66,20 +67,34 @@ class Stratifier:
 
 
 LEAD_TIME_BANDS = Stratifier("lead_time", (24.0, 48.0, 72.0, 120.0))
+# Between the usual lead times, which are a quarter, a half, one or two of a long interval.
+_SHARES_OF_INTERVAL = (0.375, 0.75, 1.5, 2.5)
+
+
+def lead_time_bands(display: Display) -> Stratifier:
+    """They follow from the model alone, and so are the same in every shard."""
+    if not display.long_interval:
+        return LEAD_TIME_BANDS
+    days = (round(share * display.long_interval / DAY.size) for share in _SHARES_OF_INTERVAL)
+    return Stratifier(LEAD_TIME_BANDS.column, tuple(DAY.size * cut for cut in days))
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Made once for a run, by `make_plan`, and given to every shard."""
+    """Made once for a run, by `make_plan`, and given to every shard. Its margin is in mg/L."""
 
     options: EvaluationOptions
+    bands: Stratifier
     stratifiers: tuple[Stratifier, ...] = ()
 
 
 def make_plan(
-    options: EvaluationOptions, sample: pd.DataFrame | None = None, unread: Sequence[str] = ()
+    options: EvaluationOptions,
+    sample: pd.DataFrame | None = None,
+    unread: Sequence[str] = (),
+    display: Display = USUAL,
 ) -> Plan:
-    """Fix the strata that `options.by` asks for.
+    """Fix the margin of accuracy, the bands of lead time, and the strata of `options.by`.
 
     Parameters
     ----------
@@ -87,16 +102,19 @@ def make_plan(
         with the smallest keys are read, so any sample that holds them gives the same plan.
     unread : the cohort's other columns, which are offered in place of a name that is not found.
     """
+    margin = display.margin if options.accuracy_absolute is None else options.accuracy_absolute
+    options = options.model_copy(update={"accuracy_absolute": margin * display.levels.size})
+    bands = lead_time_bands(display)
     if not options.by:
-        return Plan(options)
+        return Plan(options, bands)
     if sample is None:
         raise ValueError("Strata need a sample of the targets.")
     rows = sampled_rows(sample)
     asked = {_column(name, rows): cuts for name, cuts in options.cut_points.items()}
     if problems := [text for name in asked if (text := _problem(name, asked[name], rows, unread))]:
         raise InputError.listing("--by", problems)
-    cuts = {name: given or _default_cuts(rows[name]) for name, given in asked.items()}
-    return Plan(options, tuple(Stratifier(name, cuts[name]) for name in cuts))
+    cuts = {name: given or _default_cuts(rows[name], bands) for name, given in asked.items()}
+    return Plan(options, bands, tuple(Stratifier(name, cuts[name]) for name in cuts))
 
 
 def sampled_rows(targets: pd.DataFrame) -> pd.DataFrame:
@@ -123,10 +141,10 @@ def _problem(
     return None
 
 
-def _default_cuts(values: pd.Series) -> tuple[float, ...]:
+def _default_cuts(values: pd.Series, bands: Stratifier) -> tuple[float, ...]:
     """The quartiles to three digits, unless there are few enough values to list each."""
-    if values.name == LEAD_TIME_BANDS.column:
-        return LEAD_TIME_BANDS.cuts
+    if values.name == bands.column:
+        return bands.cuts
     if not pd.api.types.is_numeric_dtype(values) or values.nunique() <= _FEW_VALUES:
         return ()
     return tuple(sorted({float(f"{cut:.3g}") for cut in values.quantile([0.25, 0.5, 0.75])}))

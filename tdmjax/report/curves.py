@@ -13,6 +13,8 @@ from tdmjax.report import canvas
 from tdmjax.report.canvas import Look, Style, plain
 from tdmjax.report.selection import (
     by_name,
+    display_of,
+    divided,
     focus,
     one_for_each_method,
     scored,
@@ -123,27 +125,28 @@ def _decades(axes: Axes, values: pd.Series) -> None:
 
 def lead_time(result: Result, model: str | None = None, levels: str | None = None) -> Figure:
     """Error in bands of lead time, each drawn at its mean."""
-    rows = _bands(result, focus(result, model, levels))
+    unit = display_of(result).spans
+    rows = divided(_bands(result, focus(result, model, levels)), unit.size, "lead_time")
     methods, styles = by_name(rows)[:_MOST_METHODS], canvas.method_styles(result.metrics["method"])
     looks = [_style(own.iloc[0], styles) for own in methods]
     legend = [(plain(own["name"].iloc[0]), s.key()) for own, s in zip(methods, looks, strict=True)]
     figure, axes = canvas.panels([2.3], 2, legend=legend)
-    times = rows["lead_time"] / 24
+    times = rows["lead_time"]
     is_log = canvas.needs_log_scale(times)
     shifts = 0.009 * (np.arange(len(methods)) - (len(methods) - 1) / 2)
     for panel, (name, text) in zip(axes, _ERRORS.items(), strict=True):
         for own, style, shift in zip(methods, looks, shifts, strict=True):
-            days = own["lead_time"].to_numpy() / 24
-            days += shift * (days * np.log(times.max() / times.min()) if is_log else times.max())
+            x = own["lead_time"].to_numpy()
+            x = x + shift * (x * np.log(times.max() / times.min()) if is_log else times.max())
             low, high = own[f"{name}_low"].to_numpy(), own[f"{name}_high"].to_numpy()
-            panel.plot(*canvas.uprights(days, low, high), color=style.colour, lw=0.7, alpha=0.5)
-            panel.plot(days, own[name].to_numpy(), linewidth=1.1, zorder=3, **style.marks())
+            panel.plot(*canvas.uprights(x, low, high), color=style.colour, lw=0.7, alpha=0.5)
+            panel.plot(x, own[name].to_numpy(), linewidth=1.1, zorder=3, **style.marks())
         if is_log:
             panel.set_xscale("log")
             canvas.log_ticks(panel.xaxis)
         else:
             panel.set_xlim(left=0)
-        canvas.label(panel, "Lead time (days)", text)
+        canvas.label(panel, unit.heading("Lead time"), text)
     axes[0].axhline(0, color=canvas.MUTED, linewidth=0.6, zorder=1)
     return figure
 

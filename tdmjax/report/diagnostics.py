@@ -8,31 +8,43 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter
 
-from tdmjax.diagnostics.cohort_summary import LAST_OCCASION
+from tdmjax.diagnostics.cohort_summary import LAST_OCCASION, dose_unit
 from tdmjax.report import canvas
 from tdmjax.report.canvas import Look, plain
-from tdmjax.report.selection import at_best_settings, by_name, focus, some, table_of, where
+from tdmjax.report.selection import (
+    at_best_settings,
+    by_name,
+    display_of,
+    divided,
+    focus,
+    some,
+    table_of,
+    where,
+)
 from tdmjax.runner.result import Result
 
 _LEVEL_COLOURS = {"peak": canvas.VERMILION, "mid": canvas.GREEN, "trough": canvas.BLUE}
+_BOX = ("p5", "q1", "median", "q3", "p95")
 _MOST_PANELS = 8
 # More points than this are drawn as an image, which keeps the file small.
 _MOST_VECTOR_POINTS = 500
 
 
 def occasions(result: Result) -> Figure:
-    """Daily doses and levels by occasion: medians, quartiles, and 5th and 95th percentiles."""
+    """Doses and levels by occasion: medians, quartiles, and 5th and 95th percentiles."""
     table = some(table_of(result, "occasions"), "doses or levels")
     drawn = {name: c for name, c in _LEVEL_COLOURS.items() if (table["quantity"] == name).any()}
     legend = [
         (name, Patch(facecolor=(colour, 0.35), edgecolor=colour)) for name, colour in drawn.items()
     ]
     figure, (doses, levels) = canvas.panels([2.2], 2, legend=legend)
-    _boxes(doses, dose := where(table, quantity="daily_dose"), 0, 0.5, canvas.MUTED)
+    display, dose = display_of(result), table[~table["quantity"].isin(_LEVEL_COLOURS)]
+    unit = dose_unit(next(iter(dose["unit"]), ""), display)
+    _boxes(doses, divided(dose, unit.size, *_BOX), 0, 0.5, canvas.MUTED)
     for i, (name, colour) in enumerate(drawn.items()):
-        _boxes(levels, where(table, quantity=name), 0.26 * (i - (len(drawn) - 1) / 2), 0.2, colour)
-    unit = next(iter(dose["unit"]), "mg/day")
-    for axes, text in ((doses, f"Dose ({unit})"), (levels, "Level (mg/L)")):
+        own = divided(where(table, quantity=name), display.levels.size, *_BOX)
+        _boxes(levels, own, 0.26 * (i - (len(drawn) - 1) / 2), 0.2, colour)
+    for axes, text in ((doses, unit.heading("Dose")), (levels, display.levels.heading("Level"))):
         canvas.set_ticks(axes.xaxis, range(1, table["occasion"].max() + 1))
         axes.xaxis.set_major_formatter(FuncFormatter(_occasion_name))
         axes.set(xlim=(0.4, table["occasion"].max() + 0.6), ylim=(0, None))
@@ -63,6 +75,8 @@ def agreement(result: Result, model: str | None = None) -> Figure:
     """Forecast against observed level for each method, on log scales, with the line of identity."""
     sample = where(table_of(result, "forecast_sample"), model=focus(result, model)["model"])
     rows = some(at_best_settings(sample, result, 1), "sample of forecasts")
+    unit = display_of(result).levels
+    rows = divided(rows, unit.size, "observed", "forecast")
     methods, styles = by_name(rows)[:_MOST_PANELS], canvas.method_styles(result.metrics["method"])
     columns = 3 if len(methods) in (1, 2, 3, 5, 6) else 4
     heights = [(canvas.WIDTH - 0.45) / columns - 0.32] * -(-len(methods) // columns)
@@ -72,8 +86,8 @@ def agreement(result: Result, model: str | None = None) -> Figure:
     limits = _log_limits(rows)
     for i, (panel, own) in enumerate(zip(axes, methods, strict=True)):
         _cloud(panel, own, limits, styles[own["method"].iloc[0]].colour)
-        x = "Observed (mg/L)" if i + columns >= len(methods) else ""
-        y = "" if i % columns else "Forecast (mg/L)"
+        x = unit.heading("Observed") if i + columns >= len(methods) else ""
+        y = "" if i % columns else unit.heading("Forecast")
         panel.tick_params(labelleft=bool(y))
         canvas.label(panel, x, y, plain(own["name"].iloc[0], 72 // columns))
     return figure
@@ -130,6 +144,9 @@ def etas(result: Result, model: str | None = None) -> Figure:
 def vpc(result: Result, model: str | None = None) -> Figure:
     """The prediction-corrected visual predictive check of one model, or by default of each."""
     rows = some(where(table_of(result, "vpc"), model=model), "predictive check")
+    times, levels = display_of(result).times, display_of(result).levels
+    rows = divided(rows, times.size, "time", "time_low", "time_high")
+    rows = divided(rows, levels.size, "observed", "simulated", "low", "high")
     models = list(rows.groupby("model", sort=False))
     columns = 2 if len(models) == 4 else min(len(models), 3)
     legend = [
@@ -144,8 +161,8 @@ def vpc(result: Result, model: str | None = None) -> Figure:
     )
     for i, (panel, (name, own)) in enumerate(zip(axes, models, strict=True)):
         _percentiles(panel, own)
-        x = "Time since the dose began (h)" if i + columns >= len(models) else ""
-        y = ("Prediction-corrected level" if columns == 1 else "Corrected level") + " (mg/L)"
+        x = times.heading("Time since the dose began") if i + columns >= len(models) else ""
+        y = levels.heading("Prediction-corrected level" if columns == 1 else "Corrected level")
         canvas.label(panel, x, "" if i % columns else y, plain(str(name), 72 // columns))
     return figure
 

@@ -14,12 +14,15 @@ from tdmjax.report import canvas
 from tdmjax.report.canvas import Look, Style, plain
 from tdmjax.report.selection import (
     at_best_settings,
+    display_of,
     focus,
+    in_level_unit,
     matched,
     one_for_each_method,
     one_of_two,
     scored,
     some,
+    stratum_names,
     table_of,
     where,
     with_enough_patients,
@@ -73,10 +76,12 @@ def _differences(reference: str) -> list[_Panel]:
 
 def calibration(result: Result, model: str | None = None) -> Figure:
     """How many levels fell inside the 90% forecast intervals, and the CRPS."""
-    metrics = scored(result).reindex(columns=result.metrics.columns.union(["coverage", "crps"]))
+    metrics = in_level_unit(scored(result), result).reindex(
+        columns=result.metrics.columns.union(["coverage", "crps"])
+    )
     panels = [_Panel("coverage", "Levels inside the 90% interval (%)", 90)]
     if metrics["crps"].notna().any():
-        panels.append(_Panel("crps", "CRPS (mg/L)"))
+        panels.append(_Panel("crps", display_of(result).levels.heading("CRPS")))
     figure = _by_method(result, metrics.dropna(subset="coverage"), model, panels)
     low, high = figure.axes[0].get_xlim()
     figure.axes[0].set_xlim(min(low, 85), max(high, 95))  # or tenths of a point would look grave
@@ -93,7 +98,7 @@ def strata(result: Result, model: str | None = None, levels: str | None = None) 
     """rBias and rRMSE in each stratum of `by`."""
     rows = one_for_each_method(result, "strata", **focus(result, model, levels))
     rows = some(rows[rows["n"] > 0], "strata")
-    return _by_series(result, rows.assign(row=rows["by"] + " " + rows["stratum"]))
+    return _by_series(result, stratum_names(rows, result))
 
 
 def _by_method(

@@ -5,10 +5,10 @@ from itertools import chain
 
 from tdmjax.methods.build import module_of
 from tdmjax.registry import FLATTENED, METHODS, REFERENCES, WEIGHTED
-from tdmjax.report.selection import optional
+from tdmjax.report.selection import display_of, optional
 from tdmjax.runner.manifest import Manifest
 from tdmjax.runner.result import Result
-from tdmjax.wording import listed
+from tdmjax.wording import grouped_notices, listed
 
 _CENSORED_TARGETS = {
     "omit": "Forecasts of censored levels were not scored.",
@@ -21,7 +21,9 @@ _CENSORED_TARGETS = {
 def methods_text(result: Result) -> list[str]:
     manifest = result.manifest
     forecasting = (
-        [chain(_data(manifest), _design(manifest)), _methods(result)] if manifest["models"] else []
+        [chain(_data(manifest), _design(manifest), _units(result)), _methods(result)]
+        if manifest["models"]
+        else []
     )
     return [" ".join(sentences) for sentences in (*forecasting, _evaluation(result))]
 
@@ -43,6 +45,10 @@ def _design(manifest: Manifest) -> Iterator[str]:
     settings, models = manifest["settings"], list(manifest["models"])
     plural = "s" if len(models) > 1 else ""
     yield f"Levels were forecast with the population model{plural} {listed(models, 50)}."
+    if streams := _models_with(manifest, "nonmem", True):
+        yield f"NONMEM's conventions held for {listed(streams, 50)}."
+    if output := settings.get("output"):
+        yield f"Levels of every output were fitted, and those with {output} were forecast."
     hours = settings["occasion_hours"]
     rule = (
         f"a level more than {hours:g} h after an occasion's first began a new one"
@@ -64,14 +70,29 @@ def _design(manifest: Manifest) -> Iterator[str]:
         )
     during = {"updated": "updated as they were recorded", "frozen": "held at the last fitted level"}
     between = {"previous": "earlier", "next": "later"}[settings["covariate_timing"]]
+    later = _models_with(manifest, "covariate_timing", "next") if between == "earlier" else []
+    exception = f", but the later one for {listed(later, 50)}" if later else ""
     yield (
         f"During the lead time covariates were {during[settings['covariates']]}; between two "
-        f"records the {between} value held."
+        f"records the {between} value held{exception}."
     )
     if settings["half_life"]:
         yield f"A level's weight halved for every {settings['half_life']:g} h of its age."
     fitted = {"likelihood": "fitted by their likelihood (M3)", "drop": "left out of fits"}
     yield f"Any levels beyond a quantification limit were {fitted[settings['censored']]}."
+
+
+def _models_with(manifest: Manifest, convention: str, value: object) -> list[str]:
+    conventions = manifest.get("conventions", {})
+    return [name for name, own in conventions.items() if own[convention] == value]
+
+
+def _units(result: Result) -> Iterator[str]:
+    display = display_of(result)
+    units = {"doses": display.dose, "levels": display.level, "times": display.time}
+    if undeclared := [name for name, unit in units.items() if not unit]:
+        hours = "" if display.time else " Its unit of time was taken for an hour."
+        yield f"The {listed(undeclared)} are in the control stream's own units.{hours}"
 
 
 def _methods(result: Result) -> Iterator[str]:
@@ -83,6 +104,11 @@ def _methods(result: Result) -> Iterator[str]:
     if {*REFERENCES, FLATTENED, WEIGHTED} & methods:
         term = "included" if settings["objective"] == "likelihood" else "omitted"
         yield f"The MAP objective {term} the logarithm of the residual variance."
+        if without := _models_with(manifest, "interaction", False):
+            yield f"For {listed(without, 50)} that variance was held at its value for etas of 0."
+    left_out = (notice for notice in manifest["notices"] if " is left out, since " in notice)
+    for notice in grouped_notices(left_out, manifest["models"]):
+        yield f"With {notice.replace(': ', ', ', 1).replace(' is left out', ' was left out', 1)}"
     if settings["average_models"]:
         yield "Models were also averaged, and selected, by the marginal likelihood of past levels."
     if failed := [name for name in METHODS if name in {*settings["methods"]} - methods]:

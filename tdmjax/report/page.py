@@ -22,13 +22,16 @@ from tdmjax.report.methods_text import methods_text
 from tdmjax.report.selection import (
     NothingToShowError,
     at_best_settings,
+    display_of,
     focus,
+    in_level_unit,
     matched,
     models_in_order,
     one_for_each_method,
     one_of_two,
     optional,
     ranked_variants,
+    stratum_names,
     table_of,
     where,
     with_differences,
@@ -144,8 +147,9 @@ def _cohort(result: Result) -> Iterator[Element]:
         f"{counted(patients, 'patient')}: their treatment and levels. Each course counts once."
     )
     yield tables.characteristics(described, caption + sampled)
+    dose = "Daily dose" if display_of(result).has_daily_doses else "The dose"
     caption = (
-        "Daily dose before each occasion of those courses, and the levels measured on it. Boxes "
+        f"{dose} before each occasion of those courses, and the levels measured on it. Boxes "
         "show the median and quartiles, and whiskers the 5th and 95th percentiles."
     )
     yield _picture(diagnostics.occasions, result, caption + sampled)
@@ -183,12 +187,20 @@ def _errors(result: Result) -> Iterator[Element]:
         caption = f"rBias and rRMSE with {model}."
         yield tabulate(caption, rows, [METHOD, *counts, *ERRORS], "metrics", by_scheme, True)
     if "mpe" in metrics:
-        rows, columns = where(metrics, levels=chosen["levels"]), [METHOD, *tables.OTHER_METRICS]
-        caption = (
-            "Other metrics, with {} levels fitted. Accuracy is the share of forecasts within "
-            "{accuracy_absolute:g} mg/L or {accuracy_relative:g}% of the level."
-        ).format(chosen["levels"], **result.manifest["settings"])
+        rows = in_level_unit(where(metrics, levels=chosen["levels"]), result)
+        columns = [METHOD, *tables.other_metrics(display_of(result).level)]
+        caption = f"Other metrics, with {by_scheme(chosen)}. {_accuracy(result)}"
         yield tabulate(caption, rows, columns, "metrics", lambda row: row["model"], True)
+
+
+def _accuracy(result: Result) -> str:
+    settings, unit = result.manifest["settings"], display_of(result).levels
+    margins = f"{settings['accuracy_relative']:g}% of the level"
+    if absolute := settings["accuracy_absolute"]:
+        margins = f"{unit.after(f'{absolute:g}')} or {margins}"
+    else:
+        margins += ", with no absolute margin"
+    return f"Accuracy is the share of forecasts within {margins}."
 
 
 def _differences(result: Result) -> Iterator[Element]:
@@ -255,9 +267,9 @@ def _subgroups(result: Result) -> Iterator[Element]:
     crowded = len(strata[["by", "stratum"]].drop_duplicates()) > forests.MOST_ROWS
     which = f"the first {forests.MOST_ROWS} strata" if crowded else "each stratum"
     yield _picture(forests.strata, result, f"Error in {which}, {setting}")
-    for model, rows in _per_model(result, strata):
+    for model, rows in _per_model(result, stratum_names(strata, result)):
         caption, columns = f"Strata with {model}.", [METHOD, LEVELS, *ERRORS]
-        yield tabulate(caption, rows, columns, "strata", "{0[by]} {0[stratum]}".format, True)
+        yield tabulate(caption, rows, columns, "strata", lambda row: row["row"], True)
 
 
 def _untimed(result: Result, chosen: dict[str, str]) -> str:
@@ -283,6 +295,7 @@ def _agreement(result: Result) -> Iterator[Element]:
 def _regression(result: Result) -> Iterator[Element]:
     if (regression := table_of(result, "regression")).empty:
         return
+    regression = tables.per_lead_time(regression, display_of(result).slopes)
     yield (
         "Estimates are in percentage points. A method or a scheme is measured by its mean paired "
         "difference, on forecasts that differ in nothing else, and so needs no adjustment. A "

@@ -1,13 +1,17 @@
 """Which rows of a result a figure or a sentence is about."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
+from tdmjax.display import Display
 from tdmjax.errors import InputError
 from tdmjax.evaluation.bootstrap import FEWEST_PATIENTS
+from tdmjax.evaluation.metrics import METRICS
+from tdmjax.evaluation.strata import MISSING
 from tdmjax.registry import CONVENTIONAL, CONVENTIONAL_ALL, POPULATION
 from tdmjax.runner.result import Result
 from tdmjax.variants import SETTINGS, VARIANT, method_order, scheme_order, variant_name
@@ -27,6 +31,35 @@ def table_of(result: Result, name: str) -> pd.DataFrame:
             "unless given --no-report."
         )
     return getattr(result, name)
+
+
+def display_of(result: Result) -> Display:
+    return Display.recorded_in(result.manifest)
+
+
+def divided(rows: pd.DataFrame, size: float | np.ndarray, *names: str) -> pd.DataFrame:
+    """With these columns in a unit of this size."""
+    return rows.assign(**{name: rows[name] / size for name in names if name in rows})
+
+
+def in_level_unit(metrics: pd.DataFrame, result: Result) -> pd.DataFrame:
+    """With the metrics that are concentrations, and their intervals, in the drug's own unit."""
+    own = [name for name, metric in METRICS.items() if metric.form is None]
+    names = (name + end for name in own for end in ("", "_low", "_high"))
+    return divided(metrics, display_of(result).levels.size, *names)
+
+
+def stratum_names(strata: pd.DataFrame, result: Result) -> pd.DataFrame:
+    """With each stratum's name as `row`. The table has its bands of lead time in hours."""
+    unit = display_of(result).times
+
+    def name(by: str, stratum: str) -> str:
+        if by != "lead_time" or unit.size == 1 or stratum == MISSING.label:
+            return f"{by} {stratum}"
+        cuts = re.sub(r"\d[\d.e+]*", lambda cut: f"{float(cut[0]) / unit.size:.4g}", stratum)
+        return unit.heading(f"{by} {cuts}")
+
+    return strata.assign(row=list(map(name, strata["by"], strata["stratum"])))
 
 
 def optional(result: Result, name: str) -> pd.DataFrame:

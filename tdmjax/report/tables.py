@@ -4,10 +4,12 @@ import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
+from tdmjax.display import DAY, Unit
 from tdmjax.evaluation.metrics import METRICS, PAPER_METRICS
-from tdmjax.report.selection import against_own_map, named, where
+from tdmjax.report.selection import against_own_map, divided, named, where
 from tdmjax.wording import Row, interval, number, significant
 
 MOST_ROWS = 150
@@ -78,17 +80,21 @@ def estimate(heading: str, name: str, form: str = ".1f") -> Column:
 
 
 METHOD, LEVELS = words("Method", "name"), figure("Levels", "n")
-ERRORS = [estimate(METRICS[name].heading, name, METRICS[name].form) for name in PAPER_METRICS]
+ERRORS = [estimate(METRICS[name].heading, name, METRICS[name].form or "") for name in PAPER_METRICS]
 DIFFERENCES = (
     estimate("Δ rBias, points", "rbias_diff", "+.1f"),
     estimate("Δ rRMSE, points", "rrmse_diff", "+.1f"),
 )
 AGAINST = words("Against", "reference")
-OTHER_METRICS = [
-    figure(metric.heading, name, None if "mg/L" in metric.heading else metric.form)
-    for name, metric in METRICS.items()
-    if name not in PAPER_METRICS
-]
+
+
+def other_metrics(level_unit: str) -> list[Column]:
+    unit = level_unit and f", {level_unit}"
+    return [
+        figure(metric.heading + ("" if metric.form else unit), name, metric.form)
+        for name, metric in METRICS.items()
+        if name not in PAPER_METRICS
+    ]
 
 
 def by_scheme(row: Row) -> str:
@@ -153,6 +159,13 @@ def models(manifest: Mapping[str, Any]) -> Table | None:
     columns = [words(name.capitalize(), name) for name in ("name", "source", "population")]
     columns += [figure(heading, key) for heading, key in counts.items()]
     return tabulate("The models, and how many courses each does not suit.", table, columns)
+
+
+def per_lead_time(rows: pd.DataFrame, unit: Unit) -> pd.DataFrame:
+    """Rows of `regression`, whose slopes on lead time are per day, with those per `unit`."""
+    is_lead_time = rows["variable"] == "lead_time"
+    rows = divided(rows, np.where(is_lead_time, DAY.size / unit.size, 1), "estimate", "low", "high")
+    return rows.assign(unit=rows["unit"].mask(is_lead_time, unit.name or "unit of time"))
 
 
 def regression(rows: pd.DataFrame, response: str, caption: str, folded: bool) -> Table | None:

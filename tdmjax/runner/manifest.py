@@ -7,6 +7,7 @@ import re
 import uuid
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path, PureWindowsPath
 from typing import Any, NotRequired, TypedDict
@@ -14,9 +15,11 @@ from typing import Any, NotRequired, TypedDict
 import pandas as pd
 
 from tdmjax.cohort.occasions import Criterion, parse_criteria
+from tdmjax.display import USUAL, Display
+from tdmjax.engine.cases import timed_for
 from tdmjax.model.population import PopulationModel
 from tdmjax.settings.base import Settings
-from tdmjax.settings.groups import ReadOptions
+from tdmjax.settings.groups import CaseOptions, ReadOptions
 from tdmjax.tables.account import CohortRecord
 from tdmjax.units import STANDARD_COVARIATES
 
@@ -61,6 +64,8 @@ class Manifest(Conclusions):
     settings: dict[str, Any]
     inputs: dict[str, str]
     models: dict[str, str]
+    display: NotRequired[dict[str, Any]]
+    conventions: NotRequired[dict[str, dict[str, Any]]]
     own_code: NotRequired[str]
     device: NotRequired[str]
     cohort: NotRequired[CohortRecord]
@@ -73,11 +78,16 @@ def begin_manifest(
     settings: Settings,
     inputs: Mapping[str, str],
     models: Sequence[PopulationModel] = (),
+    display: Display = USUAL,
 ) -> Manifest:
+    """`display` is that of the first model, if there is one."""
+    display = Display.of(models[0]) if models else display
     given = settings.keywords()
     plain = {name: _plain(x) for name, x in given.items() if name not in ("out", "scheduler")}
     if models:
         plain["model"] = [model.name for model in models]
+    if "accuracy_absolute" in plain and plain["accuracy_absolute"] is None:
+        plain["accuracy_absolute"] = display.margin
     if isinstance(plain.get("mapping"), dict):
         plain["mapping"] = without_values(plain["mapping"])
     manifest: Manifest = {
@@ -88,12 +98,24 @@ def begin_manifest(
         "settings": plain,
         "inputs": without_partitions(inputs),
         "models": {model.name: model.text for model in models},
+        "display": asdict(display),
         "notices": [],
     }
+    if cases := getattr(settings, "cases", None):
+        manifest["conventions"] = {model.name: _conventions(model, cases) for model in models}
     # Nothing shows whether a user's code has changed, so no two runs with it count as the same.
     if given.get("optimizer") is not None or any(map(callable, given.get("methods", ()))):
         manifest["own_code"] = uuid.uuid4().hex
     return manifest
+
+
+def _conventions(model: PopulationModel, cases: CaseOptions) -> dict[str, Any]:
+    """What may differ between the models of one run."""
+    return {
+        "nonmem": model.follows_nonmem,
+        "interaction": model.interaction,
+        "covariate_timing": timed_for([model], cases).covariate_timing,
+    }
 
 
 def _plain(value: Any) -> Any:

@@ -152,12 +152,13 @@ class EvaluationOptions(Options):
         description="Also give metrics by these covariates, by occasion or by lead_time. "
         "Cut points may follow a name, as in AGE:1,2,12.",
     )
-    accuracy_absolute: float = Field(
-        2.5,
+    accuracy_absolute: float | None = Field(
+        None,
         ge=0,
         allow_inf_nan=False,
-        description="A forecast is accurate if its error is under this many mg/L, "
-        "or under the relative margin.",
+        description="A forecast is accurate if its error is under this, in the model's unit of "
+        "levels, or under the relative margin. Default: the model's [monitoring] margin; without "
+        "one, 2.5 mg/L, or 0 for a control stream or a model with [units].",
     )
     accuracy_relative: float = Field(
         20.0,
@@ -372,7 +373,8 @@ class SimulationOptions(Options):
     """Who is simulated, and how they differ from the model."""
 
     model: str | Path | InstanceOf[PopulationModel] = Field(
-        "le2014", description="The library model or model file that the patients follow."
+        "le2014",
+        description="The library model, model file or control stream that patients follow.",
     )
     population: Literal["auto", "neonates", "children", "adults"] = Field(
         "auto", description="Whose covariates and doses to draw. auto goes by the model."
