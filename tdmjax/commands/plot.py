@@ -18,6 +18,7 @@ from tdmjax.progress import Progress
 from tdmjax.report.canvas import render
 from tdmjax.report.patient import patient_figure
 from tdmjax.runner.run import Run, prepare_methods, running
+from tdmjax.runs import any_by
 from tdmjax.settings.commands import PlotSettings, settings_for
 from tdmjax.settings.keywords import PlotKeywords
 
@@ -61,7 +62,8 @@ def _cases_of(run: Run[PlotSettings], id: str) -> Cases:
 
 
 def _chosen_case(own: Cases, settings: PlotSettings) -> int:
-    occasions, usable = own.levels.occasion[own.cut], own.has(settings.scheme)
+    (case, level), occasions = own.targets, own.levels.occasion[own.cut]
+    usable = own.has(settings.scheme) & any_by(case, own.is_of_output[level], len(own))
     if not usable.any():
         raise InputError(
             f'id: "{settings.id}" has no occasion to forecast from {settings.scheme} levels of an '

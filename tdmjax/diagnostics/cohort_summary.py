@@ -98,12 +98,14 @@ def _patients(baseline: pd.DataFrame, needed: Collection[str]) -> Iterator[_Row]
             or (name in ("PMA", "PNA") and not infants)
         ):
             continue
-        values, label = baseline[name].dropna(), _LABELS.get(name, name)
+        # A control stream does not say in what unit it reads a column.
+        values, as_written = baseline[name].dropna(), name + AS_WRITTEN in needed
+        label = name if as_written else _LABELS.get(name, name)
         if name not in ("AGE", "SCR") and values.isin([0, 1]).all():
             yield _share(label, values == 1)
-        elif name in _LABELS or name in needed:
+        elif name in _LABELS or name in needed or as_written:
             yield _spread(label, values)
-        if name == "AGE":
+        if name == "AGE" and not as_written:
             yield from _shares("Age group (years)", _age_groups(values))
 
 

@@ -19,7 +19,7 @@ from tdmjax.model.population import PopulationModel
 from tdmjax.registry import CONVENTIONAL
 from tdmjax.runs import any_by
 from tdmjax.variants import VariantResult, scheme_order
-from tdmjax.vocabulary import AS_WRITTEN, Status
+from tdmjax.vocabulary import Status
 
 SAMPLED_PATIENTS = 1000
 ETA_EDGES = np.linspace(-4, 4, 33)
@@ -143,7 +143,7 @@ def descriptive_tables(
         scored = forecast_cases(
             courses_at(sample.cohort, np.flatnonzero(is_scored)), sample.options
         )
-        needed = {name.removesuffix(AS_WRITTEN) for model in models for name in model.covariates}
+        needed = {name for model in models for name in model.covariates}
         tables["characteristics"] = partial(characteristics, scored, needed, display)
         tables["occasions"] = partial(by_occasion, scored, display)
         sizes |= dict.fromkeys(["characteristics", "occasions"], _patients(scored.cohort))

@@ -199,6 +199,23 @@ def test_a_model_with_no_clearance_is_plotted_without_that_panel(stream):
     assert (levels.get_xlabel(), levels.get_ylabel()) == ("Time from the first record", "")
 
 
+def test_a_plot_passes_over_an_occasion_that_has_only_another_output(stream, tmp_path):
+    rows = pd.read_csv(stream.with_name("data.csv")).query("ID == 1")
+    rows.query("TIME < 224 or DVID == 2").to_csv(data := tmp_path / "data.csv", index=False)
+    _, levels = tdmjax.plot_patient(data, stream, 1, methods="population").axes
+    assert levels.lines[1].get_xdata().max() == pytest.approx(168)
+    assert levels.lines[0].get_ydata().max() < 100  # the other output is five times this one
+
+
+def test_the_summary_of_a_streams_fit_has_the_total_objective(stream, capsys):
+    result = tdmjax.fit(stream)
+    summaries.fit(result)
+    assert f"constant: {result.parameters['ofv'].sum():.3f}" in capsys.readouterr().out
+    result.parameters.loc[0, "status"] = "not-converged"
+    summaries.fit(result.holding({"parameters": result.parameters}))
+    assert "ofv" not in capsys.readouterr().out
+
+
 def test_a_stream_is_shown_as_its_model_file(stream):
     shown = tdmjax.models(stream).set_index(["section", "key"])["value"]
     assert shown["model", "conventions"] == "nonmem"
