@@ -9,6 +9,7 @@ from tdmjax.cohort.cohort import courses_at
 from tdmjax.cohort.read import CohortArgument
 from tdmjax.commands import with_keywords
 from tdmjax.diagnostics.patient_curves import course_curves
+from tdmjax.display import Display
 from tdmjax.engine.cases import Cases, forecast_cases
 from tdmjax.errors import InputError
 from tdmjax.files import write_file
@@ -17,6 +18,7 @@ from tdmjax.progress import Progress
 from tdmjax.report.canvas import render
 from tdmjax.report.patient import patient_figure
 from tdmjax.runner.run import Run, prepare_methods, running
+from tdmjax.runs import any_by
 from tdmjax.settings.commands import PlotSettings, settings_for
 from tdmjax.settings.keywords import PlotKeywords
 
@@ -43,7 +45,7 @@ def plot_patient(
         entry = prepare_methods(run, run.models[0], sample)
         run.progress("Drawing", 0, None)
         course = course_curves(own, case, entry.model, entry.methods, settings.scheme, run.device)
-        figure = patient_figure(course)
+        figure = patient_figure(course, Display.recorded_in(run.manifest))
     if settings.out:
         write_file(settings.out, render(figure, settings.out.suffix.lower()[1:]))
     return figure
@@ -60,7 +62,8 @@ def _cases_of(run: Run[PlotSettings], id: str) -> Cases:
 
 
 def _chosen_case(own: Cases, settings: PlotSettings) -> int:
-    occasions, usable = own.levels.occasion[own.cut], own.has(settings.scheme)
+    (case, level), occasions = own.targets, own.levels.occasion[own.cut]
+    usable = own.has(settings.scheme) & any_by(case, own.is_of_output[level], len(own))
     if not usable.any():
         raise InputError(
             f'id: "{settings.id}" has no occasion to forecast from {settings.scheme} levels of an '
