@@ -130,6 +130,8 @@ def conversion(unit: str, wanted: str) -> float | None:
     given, target = _measure(unit), _measure(wanted)
     if given and target:
         return float(f"{given[0] / target[0]:.14g}") if given[1] == target[1] else None
+    if "\N{DEGREE SIGN}" in unit + wanted:
+        return 1.0 if unit[-1:].upper() == wanted[-1:].upper() else None
     has_unit = any(_measure(part) for part in f"{unit}/{wanted}".split("/") if not part.isdigit())
     return 1.0 if _plain(unit) == _plain(wanted) or not has_unit else None
 

@@ -76,7 +76,7 @@ def _closing(console: Console, result: Any) -> None:
     manifest = result.manifest
     cohort = manifest.get("cohort", {})
     lines = [
-        f"{x['rows']:,} rows left out: {why}."
+        f"{counted(x['rows'], 'row')} left out: {why}."
         for why, x in cohort.get("left_out", {}).items()
         if x["rows"]
     ]

@@ -12,7 +12,7 @@ from tdmjax.errors import InputError
 from tdmjax.files import temporary_for
 from tdmjax.runs import run_starts, spread
 from tdmjax.tables.writing import write_csv
-from tdmjax.vocabulary import EXTRAVASCULAR, INTRAVENOUS
+from tdmjax.vocabulary import AS_WRITTEN, EXTRAVASCULAR, INTRAVENOUS
 
 STATED_UNITS = {"TIME": "TIME [h]", "AMT": "AMT [mg]", "DV": "DV [mg/L]"}
 
@@ -162,3 +162,12 @@ def event_table(cohort: Cohort) -> pd.DataFrame:
 def labelled_event_table(cohort: Cohort) -> pd.DataFrame:
     """`event_table` with its units stated, whatever a model would take them for."""
     return event_table(cohort).rename(columns=STATED_UNITS)
+
+
+def output_values(cohort: Cohort, column: str) -> np.ndarray:
+    """For each record, the number that says what it measures."""
+    if column == "CMT":
+        return cohort.events["cmt"].to_numpy(float)
+    own = cohort.covariates.get(column + AS_WRITTEN, cohort.covariates.get(column, 1.0))
+    own = own if np.issubdtype(np.asarray(own).dtype, np.number) else 1.0
+    return np.nan_to_num(np.broadcast_to(own, len(cohort.events)).astype(float), nan=1)

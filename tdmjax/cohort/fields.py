@@ -125,7 +125,7 @@ def level_fields(sheet: Sheet) -> Fields:
 
 
 def _unstated_unit(sheet: Sheet, values: np.ndarray) -> float:
-    """Levels that state no unit are in the model's, unless their size says that they are in mg/L."""
+    """Levels that state no unit are in the model's, unless their size is that of mg/L."""
     account, factor = sheet.account, sheet.account.drug_units.milligrams_per_litre
     if factor == 1 or account.takes_own_units or sheet.states_unit("DV"):
         return 1.0

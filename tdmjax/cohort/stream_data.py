@@ -134,8 +134,8 @@ def _apply_conditions(cells: _Cells, source: StreamData, account: Account) -> No
             values = _numbers(column, rules.null)
             for line in cells.numbers[np.isnan(values) & ~met][:1]:
                 raise InputError(
-                    f"{source.path.name}, line {line + 1}, {condition.written}: $DATA compares it as a "
-                    "number, but it is text. Correct it, or IGNORE such rows first."
+                    f"{source.path.name}, line {line + 1}, {condition.written}: $DATA compares it "
+                    "as a number, but it is text. Correct it, or IGNORE such rows first."
                 )
             own = getattr(np, condition.operation)(values, as_float(condition.value))
         else:

@@ -17,7 +17,7 @@ _CLOCK = re.compile(r"(\d{0,6}):(\d\d?)(?::(\d\d?))?")
 
 def with_clock_times(texts: Mapping[str, pa.DictionaryArray], values: Fields) -> Fields:
     """TIME and II, with hours in place of NaN where they are written as 8:30."""
-    read = {}
+    read: Fields = {}
     for name in ("TIME", "II"):
         if name in values and np.isnan(values[name]).any():
             hours = np.array([_hours(text) for text in texts[name].dictionary.to_pylist()])

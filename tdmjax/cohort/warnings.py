@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tdmjax.cohort.cohort import Cohort
+from tdmjax.cohort.cohort import Cohort, output_values
 from tdmjax.cohort.covariates import AGEING_PER_HOUR, flag_left_empty
 from tdmjax.cohort.fields import Fields
 from tdmjax.cohort.occasions import last_doses
@@ -86,9 +86,12 @@ def flag_warnings(cohort: Cohort, rows: Rows) -> None:
     rows.flag(levels[dose < 0], "level before any dose", remedy)
     levels, dose = levels[dose >= 0], dose[dose >= 0]
     _flag_doses(rows, events)
-    _flag_levels(rows, events, levels, dose)
-    _flag_scale(rows, events, cohort, levels, dose)
-    _flag_duplicates(rows, events)
+    # Only the first of several outputs is taken for the drug that was given.
+    kind = output_values(cohort, "DVID")
+    of_drug = kind[levels] == kind[levels].min(initial=np.inf)
+    _flag_levels(rows, events, levels[of_drug], dose[of_drug])
+    _flag_scale(rows, events, cohort, levels[of_drug], dose[of_drug])
+    _flag_duplicates(rows, events, kind)
 
 
 def _flag_doses(rows: Rows, events: Fields) -> None:
@@ -144,7 +147,7 @@ def _flag_scale(
     rows.flag(levels[high], "level too high for the dose", "Check the units of AMT and DV.")
 
 
-def _flag_duplicates(rows: Rows, events: Fields) -> None:
+def _flag_duplicates(rows: Rows, events: Fields, output: np.ndarray) -> None:
     clock, course = events["clock"], rows.course
     ties = np.flatnonzero((clock[1:] == clock[:-1]) & (course[1:] == course[:-1]))
     tied = np.zeros(len(clock), bool)
@@ -152,8 +155,7 @@ def _flag_duplicates(rows: Rows, events: Fields) -> None:
     tied_rows = np.flatnonzero(tied)
     for kind, word in ((DOSE, "dose"), (LEVEL, "level")):
         same = tied_rows[events["evid"][tied_rows] == kind]
-        again = np.all(
-            [np.diff(x[same]) == 0 for x in (course, clock, events["time"], events["cmt"])], axis=0
-        )
+        keys = course, clock, events["time"], events["cmt"], output
+        again = np.all([np.diff(x[same]) == 0 for x in keys], axis=0)
         remedy = "Both are used. Remove one if it is a duplicate or was corrected."
         rows.flag(same[1:][again], f"second {word} at the same time, perhaps a duplicate", remedy)

@@ -31,6 +31,7 @@ def fit(
     with running("fit", source, settings, progress) as run:
         run.sample(whole_courses)
         (fitted,) = run.models
-        method = Estimation(np.asarray(settings.flat_coef), fitted.etas, settings.optimizer)
+        unit = np.asarray(fitted.drug_units.milligrams_per_litre)
+        method = Estimation(np.asarray(settings.flat_coef), unit, fitted.etas, settings.optimizer)
         finished = run.compute(FitJob(fitted, method, settings.cases))
         return run.conclude(finished.parts, {"counts": nested(finished.counts)})

@@ -37,9 +37,10 @@ def require_covariates(cohort: Cohort, model: PopulationModel, source: str) -> N
 def _first_text(cohort: Cohort, name: str) -> str:
     column = cohort.covariates[name].dropna().astype(str)
     text = column[~column.str.fullmatch(r"[-+.\deE]+")]
+    heading = name.removesuffix(AS_WRITTEN)
     if text.empty:
-        return f"column {name.removesuffix(AS_WRITTEN)} is text"
-    return f'row {cohort.events["row"].loc[text.index[0]]}, {name.removesuffix(AS_WRITTEN)}: "{text.iloc[0]}" is text'
+        return f"column {heading} is text"
+    return f'row {cohort.events["row"].loc[text.index[0]]}, {heading}: "{text.iloc[0]}" is text'
 
 
 def unsupported_records(cohort: Cohort, model: PopulationModel) -> list[tuple[int, str]]:

@@ -108,7 +108,7 @@ def _carried_back(cases: Cases, name: str) -> tuple[np.ndarray, np.ndarray | boo
 
 
 def impossible(structure: Structure, typical: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Where each parameter is not a positive number. A dose's may be 0, and so may an equation's."""
+    """Where each parameter is not a positive number. A dose's or an equation's may be 0."""
     may_be_zero = typical if structure.equations else structure.dose_parameters
     return {
         name: ~(np.isfinite(value) & ((value >= 0) if name in may_be_zero else (value > 0)))

@@ -4,19 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tdmjax.cohort.cohort import Cohort
+from tdmjax.cohort.cohort import Cohort, output_values
 from tdmjax.errors import InputError
 from tdmjax.model.population import PopulationModel
 from tdmjax.settings.groups import CaseOptions
-from tdmjax.vocabulary import AS_WRITTEN, LEVEL
-
-
-def output_values(cohort: Cohort, column: str) -> np.ndarray:
-    """For each record, the number that says what it measures."""
-    if column == "CMT":
-        return cohort.events["cmt"].to_numpy(float)
-    own = cohort.covariates.get(column + AS_WRITTEN, cohort.covariates.get(column, 1.0))
-    return np.nan_to_num(np.broadcast_to(own, len(cohort.events)).astype(float), nan=1)
+from tdmjax.vocabulary import LEVEL
 
 
 def is_chosen(cohort: Cohort, options: CaseOptions) -> np.ndarray:

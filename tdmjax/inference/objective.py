@@ -116,6 +116,7 @@ def sensitivities(
     predicted, slopes = jax.vmap(along, in_axes=1, out_axes=(None, 1))(model.cholesky)
     jacobian = relative(slopes.mean, _log_argument(model, case, predicted.mean))
     if _moves_variance(model):
+        assert slopes.variance is not None and predicted.variance is not None
         jacobian = jnp.concatenate([jacobian, relative(slopes.variance, predicted.variance)])
     return predicted, fusion_barrier(jacobian)
 
@@ -199,7 +200,7 @@ def information(
 
 
 def _observed_information(model: NumericModel, case: Case, z: Array) -> Array:
-    """Half the Hessian of the data term, which Laplace's method takes in place of its expectation."""
+    """Half the Hessian of the data term, which Laplace's method takes for its expectation."""
 
     def gradient(shift: Array) -> Array:
         return data_term(model, case, *sensitivities(model, case, z + shift), None).gradient
@@ -227,7 +228,16 @@ def marginal_deviance(
 
 def scale_deviance(model: NumericModel, case: Case) -> Float[Array, "..."]:
     """2 ln y for each level under log-normal error, which makes it comparable with other forms."""
+    is_log = model.error_form == "log"
+    return _of_measured(case, on_error_scale(model, case.levels.value) if is_log else 0.0)
+
+
+def unit_deviance(model: NumericModel, case: Case, unit: float) -> Float[Array, "..."]:
+    """What a deviance of levels in mg/L has over that of levels in a `unit` of so many mg/L."""
+    return _of_measured(case, 0.0 if model.error_form == "log" else jnp.log(unit))
+
+
+def _of_measured(case: Case, log_jacobian: Array | float) -> Float[Array, "..."]:
     levels = case.levels
     measured = levels.used if levels.cens is None else levels.used & (levels.cens == 0)
-    jacobian = on_error_scale(model, levels.value) if model.error_form == "log" else 0.0
-    return 2 * total(jnp.where(measured, levels.weight * jacobian, 0.0))
+    return 2 * total(jnp.where(measured, levels.weight * log_jacobian, 0.0))

@@ -329,17 +329,16 @@ def build(model: PopulationModel, settings: MethodSettings) -> list[base.Learner
 
 
 def refusal(model: PopulationModel) -> str | None:
-    structure, solves = model.structure, model.structure.equations is not None
-    reasons = {
-        "its filter needs one residual error whose SD follows the level alone": not model.error.has_sds,
-        "its filter lets clearance drift, and no line is named CL, VMAX or VM": "CL"
-        not in structure.names,
-        "its filter holds the logarithm of each amount, and one can be negative": not model.stays_positive,
-        "its filter takes back a dose whose lag has changed, which needs linear kinetics": (
-            solves and structure.random.intersection(structure.of_doses("ALAG"))
-        ),
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)
+    structure = model.structure
+    if not model.error.has_sds:
+        return "its filter needs one residual error whose SD follows the level alone"
+    if "CL" not in structure.names:
+        return "its filter lets clearance drift, and no line is named CL, VMAX or VM"
+    if not model.stays_positive:
+        return "its filter holds the logarithm of each amount, and one can be negative"
+    if structure.equations and structure.random.intersection(structure.of_doses("ALAG")):
+        return "its filter takes back a dose whose lag has changed, which needs linear kinetics"
+    return None
 
 
 def describe(method: str, manifest: Mapping[str, Any]) -> str:

@@ -17,6 +17,7 @@ from tdmjax.inference.objective import (
     information,
     marginal_deviance,
     scale_deviance,
+    unit_deviance,
     without_impossible_levels,
 )
 from tdmjax.methods.base import Columns, Forecast, KernelCaller, Needs
@@ -156,9 +157,11 @@ class Estimation:
     """What `fit` runs. It forecasts nothing.
 
     `prior_distance` is sqrt(eta' inv(Omega) eta): how many SDs the patient is from the typical one.
+    `level_unit` is the model's, in mg/L: `ofv` is of levels in that unit, as NONMEM's is.
     """
 
     flat_coef: Any
+    level_unit: Any
     etas: tuple[str, ...] = field(metadata={"static": True})
     optimizer: optax.GradientTransformation | None = field(default=None, metadata={"static": True})
 
@@ -183,7 +186,7 @@ class Estimation:
         values = [
             fit.objective,
             ofv + scale_deviance(model, case),
-            ofv,
+            ofv - unit_deviance(model, case, self.level_unit),
             jnp.sqrt(dot(fit.z, fit.z)),
             *errors,
         ]

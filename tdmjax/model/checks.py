@@ -193,7 +193,8 @@ def _eta_problems(file: ModelFile) -> Iterator[str]:
         yield from variance_problems(title, table)
     for key in [*file.estimation.fixed, *(key for keys in file.estimation.same for key in keys)]:
         if key not in file.variances | file.occasion_variances:
-            yield f"[estimation]: {key} is no key of the variances. {suggestion(key, file.variances)}"
+            remedy = suggestion(key, file.variances)
+            yield f"[estimation]: {key} is no key of the variances. {remedy}"
 
 
 def _error_problems(title: str, error: ErrorTable) -> Iterator[str]:

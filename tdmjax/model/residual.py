@@ -74,7 +74,10 @@ def usual_error(scope: Scope, prediction: int, variance: int) -> tuple[ResidualE
 
 
 def _at_predictions(graph: Graph, formula: int, thetas: Mapping[str, float]) -> np.ndarray:
-    read = {"number": np.float64, "theta": lambda name: np.float64(thetas[name])}
+    read: dict[str, Callable] = {
+        "number": np.float64,
+        "theta": lambda name: np.float64(thetas[name]),
+    }
     read |= {"level": lambda _: _PREDICTIONS, "factor": lambda _: 1.0}
     with np.errstate(all="ignore"):
         return graph.program([formula]).run(read, np)[0] + 0 * _PREDICTIONS

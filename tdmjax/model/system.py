@@ -4,7 +4,7 @@ Each form can be turned into the other: a closed form whose parameters move with
 equations, and equations that are linear and mammillary run far faster in closed form.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -50,14 +50,14 @@ class System:
 
     def mapped(self, new: Mapping[int, int]) -> "System":
         """With other nodes in place of its own."""
-        parameters, rates, initial = (
-            {key: new[node] for key, node in table.items()}
-            for table in (self.parameters, self.rates, self.initial)
+        return replace(
+            self,
+            parameters={name: new[node] for name, node in self.parameters.items()},
+            prediction=new[self.prediction],
+            variance=None if self.variance is None else new[self.variance],
+            rates={number: new[node] for number, node in self.rates.items()},
+            initial={number: new[node] for number, node in self.initial.items()},
         )
-        variance = None if self.variance is None else new[self.variance]
-        return System(
-            self.graph, self.numbers, self.dosed, parameters, new[self.prediction], variance, rates, initial
-        )  # fmt: skip
 
 
 def states_reaching(graph: Graph, rates: Mapping[int, int], results: list[int]) -> set[int]:
@@ -200,7 +200,9 @@ def probe(
     def data(_: object) -> np.ndarray:
         return np.where(np.arange(count) < _PROBES, positive(_), rng.choice(mentioned, count))
 
-    read = {step.operation: positive for step in program.steps if not step.operands}
+    read: dict[str, Callable] = {
+        step.operation: positive for step in program.steps if not step.operands
+    }
     read |= {"number": np.float64, "theta": lambda name: np.float64(values[name])}
     read |= dict.fromkeys(("covariate", "record"), data)
     with np.errstate(all="ignore"):

@@ -19,7 +19,7 @@ of any `overlapping` doses.
 
 
 class Amounts(NamedTuple):
-    """Drug (mg) in the central compartment and then each other one, and in a closed form's depot."""
+    """Drug (mg) in each compartment, the central one first, and in a closed form's depot."""
 
     body: tuple[Array, ...]
     depot: Array | None

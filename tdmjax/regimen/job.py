@@ -63,8 +63,8 @@ class RegimensJob:
             hours = np.max(np.nan_to_num(histories.terms.typical.get(name, 0.0), posinf=0))
             if hours >= min(self.candidates.intervals):
                 raise InputError(
-                    f"intervals: {name} of the model {self.model.name} reaches {hours:g} h, and every "
-                    f"interval must be longer than the {what}. Leave out the shorter ones."
+                    f"intervals: {name} of the model {self.model.name} reaches {hours:g} h, and "
+                    f"every interval must be longer than the {what}. Leave out the shorter ones."
                 )
 
     def _blank(self, histories: Histories) -> Answers:
@@ -128,9 +128,8 @@ class RegimensJob:
 
         for i, schedule in enumerate(self._schedules()):
             for j, doses in enumerate(answers.doses[chosen].T):
-                regimen = stepped.Regimen(
-                    schedule, *map(batch.padded, (doses, answers.waits[i, chosen]))
-                )
+                padded: list[Any] = [batch.padded(x) for x in (doses, answers.waits[i, chosen])]
+                regimen = stepped.Regimen(schedule, *padded)
                 for day, own in enumerate(
                     stepped.horizons(patients, regimen, self.candidates.days, run)
                 ):
@@ -183,7 +182,7 @@ def _resampled(
     below = np.take_along_axis(np.nan_to_num(weight), order, 0).cumsum(axis=0)
     shares = (np.arange(_STEPPED_NODES) + 0.5) / _STEPPED_NODES
     ranks = np.transpose([np.searchsorted(own, shares) for own in below.T]).clip(max=len(order) - 1)
-    kept = np.take_along_axis(values, np.take_along_axis(order, ranks, 0)[None], 1)
+    kept: Any = np.take_along_axis(values, np.take_along_axis(order, ranks, 0)[None], 1)
     return patients._replace(values=kept), np.full(ranks.shape, 1 / _STEPPED_NODES)
 
 

@@ -216,7 +216,7 @@ def _dosing(
 
 
 def _held(parameters: Parameters, regimen: Regimen, into: Any) -> dict[str, Any]:
-    """With each lag and each input held to an interval, so that only two doses are ever on their way."""
+    """Each lag and input is held to an interval, so that only two doses are ever on their way."""
     held, interval = dict(parameters), regimen.schedule.interval
     slowest = regimen.dose * by_compartment(parameters, "F", into, 1.0, jnp) / interval
     for name, value in parameters.items():

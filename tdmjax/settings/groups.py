@@ -339,7 +339,8 @@ class RegimenOptions(Options):
         None, description="The unit of --doses: mg (the default), or mg/kg of the last WT."
     )
     intervals: Annotated[tuple[Interval, ...], Listed] = _candidates(
-        "Candidate hours between doses, or times such as 56d or 8w. Default, for vancomycin only: 6, 8, 12, 24."
+        "Candidate hours between doses, or times such as 56d or 8w. "
+        "Default, for vancomycin only: 6, 8, 12, 24."
     )
     infusion_hours: Annotated[tuple[Annotated[float, Field(ge=0, le=1000)], ...], Listed] = (
         _candidates(
@@ -351,8 +352,8 @@ class RegimenOptions(Options):
     )
     target_auc24: Window | None = Field(
         None,
-        description="LOW,HIGH in mg h/L, or in the model's unit of levels times hours. Default, with no other "
-        "target and no usual trough in the model: 400,600.",
+        description="LOW,HIGH in mg h/L, or in the model's unit of levels times hours. "
+        "Default, with no other target and no usual trough in the model: 400,600.",
     )
     target_trough: Window | None = Field(
         None,

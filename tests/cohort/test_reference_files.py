@@ -27,15 +27,12 @@ def test_published_cohorts_have_their_published_counts(read, reference, name, co
         *[f"ferx_anchors/{x}.csv" for x in ("addl_ties", "evid2_covariate")],
     ],
 )
-def test_dosing_scenarios_are_kept_as_written_unless_rate_is_negative(read, reference, name):
+def test_dosing_scenarios_are_kept_as_written(read, reference, name):
     table = pd.read_csv(reference / name)
     table["DV"] = 1.0 * (table["EVID"] == 0)
-    refused = table["ID"][table["RATE"] < 0] if "RATE" in table else []
-    cohort, account = read(table, skip_invalid=True)
-    assert account.set_aside == {str(name) for name in refused}
-    kept = table[~table["ID"].isin(refused)]
+    cohort, _ = read(table)
     for column in {"TIME", "EVID", "AMT", "RATE", "SS", "II", "ADDL", "CMT"} & set(table):
-        assert cohort.events[column.lower()].tolist() == kept[column].tolist()
+        assert cohort.events[column.lower()].tolist() == table[column].tolist()
 
 
 def test_quinidine_passes_check_through_a_mapping(reference, tmp_path):

@@ -55,7 +55,7 @@ EVENTS = [
     ("EVID", "1,0,5,,7", "EVID: 7", [("7", "1")]),
     ("MDV", "1,0,5,,7", "MDV: 7", [("7", "1")]),
     ("OCC", "1,0,5,,1.5", "OCC: 1.5", [("1.5", "1")]),
-    ("RATE,DUR", "1,0,5,,-1,.", "RATE: -1", [("-1", "5"), ("-1,.", ".,1")]),
+    ("RATE,DUR", "1,0,5,,-3,.", "RATE: -3", [("-3", "5"), ("-3,.", ".,1")]),
     ("RATE,DUR", "1,0,6,,3,9", "is not AMT / RATE", [("9", "2"), ("9", ".")]),
     ("EVID", "1,0,5,,1|1,1,7,2,0", "does not go with", [("7,2,0", "7,,1"), ("7", "")]),
     ("EVID", "1,0,5,,1|1,1,7,,2", "EVID 2 is not given", [(",2", ",1"), ("7", "")]),
@@ -227,7 +227,7 @@ LACKING = [
     ("HD", "1 on haemodialysis", "HD", "HD", 1, 1),
     ("CRCL", "measured creatinine clearance", "CRCL", "CRCL", 90, 90),
     ("PMA", "Add it in weeks", "PMA", "PMA", 40 + 52.18 * 4, 248.72),
-    ("TIME", "Copy it into a column of another name", "HOURS", "HOURS", 3, 3),
+    ("ID", "Copy it into a column of another name", "HOURS", "HOURS", 3, 3),
 ]
 # fmt: on
 

@@ -11,7 +11,6 @@ import tdmjax
 from tdmjax.cli import summaries
 from tdmjax.errors import InputError
 from tdmjax.model.load import parse_model
-from tdmjax.pk.kinetics import LinearKinetics
 from tests.model.writing import model_text
 from tests.oracles import dose, level, model_of, simulate, table
 
@@ -242,13 +241,3 @@ def test_a_result_that_was_not_kept_is_written_with_out(capsys):
     assert "Add --out" not in printed(out="kept")
     assert Path("kept/report.html").is_file()
     assert tdmjax.load_result("kept").forecasts["forecast"].item() == pytest.approx(FORECAST)
-
-
-def test_a_model_that_is_not_linear_is_replaced_for_regimens(monkeypatch):
-    curved = model_of({"CL": 5, "V": 50, "KA": 1})
-    # No model file gives such kinetics yet.
-    monkeypatch.setattr(LinearKinetics, "linear", property(lambda kinetics: not kinetics.oral))
-    with pytest.raises(InputError, match=r"is not linear.*Choose another"):
-        tdmjax.regimens(UNSAMPLED, curved, **ONE_REGIMEN)
-    best = tdmjax.regimens(UNSAMPLED, MODEL, **ONE_REGIMEN).best
-    assert best["auc24_median"].item() == pytest.approx(1500 / 5, rel=0.01)

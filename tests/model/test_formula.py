@@ -140,7 +140,7 @@ def test_a_formula_past_the_limits_is_refused(formula, message):
     ("lines", "formula", "message"),
     [
         (MAX_LINES, "1", "over 1,000 lines"),
-        (500, "ckd_epi_2021(AGE, SCR, FEMALE)", "over 20,000 operations"),
+        (990, "ckd_epi_2021(AGE, SCR, FEMALE)", "over 20,000 operations"),
         (100, "1" * 2000, "over 200,000 characters"),
     ],
     ids=["lines", "operations", "characters"],

@@ -163,7 +163,7 @@ REWRITTEN = [
         "Pass SCR itself, or drop the declared unit",
         [clearance(CRCL.format("SCR"), MICROMOLAR), clearance(CRCL.format("max(SCR, 60 / 88.4)"))],
     ),
-    (chained(500, EGFR), "operations. Simplify it", [chained(1, "bmi(WT, HT)")]),
+    (chained(990, EGFR), "operations. Simplify it", [chained(1, "bmi(WT, HT)")]),
     (chained(MAX_LINES, 1), "lines. Simplify the model", [chained(MAX_LINES - 2, 1)]),
     (etas(MAX_ETAS + 1), "etas. Simplify the model", [etas(MAX_ETAS)]),
     (PLAIN.replace("[variances]", ""), "A model needs name, [parameters]", [PLAIN]),

@@ -220,7 +220,8 @@ def test_equations_that_blow_up_give_a_status_even_behind_a_guard():
 
 def test_time_counts_from_the_first_dose_and_moves_whatever_the_records():
     model = written(
-        '[parameters]\nCL = "WT / 14 * (1 if TIME < 6 else 0.5) * (1 + TIME / 50)"\nV = 30\n[variances]'
+        '[parameters]\nCL = "WT / 14 * (1 if TIME < 6 else 0.5) * (1 + TIME / 50)"',
+        "V = 30\n[variances]",
     )
     course = [other(-30, WT=70), dose(10, 600, DUR=2, ADDL=3, II=8), *map(level, (13, 33, 60))]
     busy = sorted([*course, *(other(t, WT=70) for t in (15, 17.5, 40))], key=lambda x: x["TIME"])

@@ -175,7 +175,7 @@ def _condition(text: str, columns: tuple[Column, ...], record: Record) -> Condit
     named = [i for i, column in enumerate(columns) if found and found[1].upper() in column.names]
     if found is None or not named:
         raise record.error(
-            f"({text.strip()[:40]}) is no test of a column of $INPUT. Write one such as (FLAG.EQ.1)."
+            f"({text.strip()[:40]}) tests no column of $INPUT. Write a test such as (FLAG.EQ.1)."
         )
     relation, value = found[2].upper().strip() or "=", found[3].strip("'\"")
     numeric = relation in (".EQN.", ".NEN.") or RELATIONS[relation] not in ("equal", "not_equal")

@@ -51,7 +51,7 @@ def matrix_of(blocks: list[Block]) -> np.ndarray:
 
 
 class _Item(NamedTuple):
-    """Values with the words in or after their brackets, or a word with what is in brackets after it.
+    """Values with the words in or after their brackets, or a word with the brackets after it.
 
     A place left empty between commas is NaN.
     """
@@ -219,7 +219,7 @@ def _block(line: Line, entries: list[float], size: int, words: set[str]) -> Bloc
 
 def with_final_estimates(own: Estimates, ext: str, name: str) -> Estimates | None:
     """With the last final estimates of an .ext file, or None if its run reached none."""
-    header, final = [], None
+    header, final = list[str](), None
     for line in ext.splitlines():
         cells = re.findall(r"\w+\(\d+,\d+\)|[^\s,]+", line)
         header = cells if cells[:1] == ["ITERATION"] else header
@@ -263,7 +263,7 @@ def _final_blocks(final: dict[str, str], name: str, blocks: list[Block]) -> Iter
 
 
 def _definite(matrix: np.ndarray) -> np.ndarray:
-    """Six digits can round a nearly singular block past singular. Correlations then shrink to mend it."""
+    """Six digits can round a nearly singular block past singular, so its correlations shrink."""
     if not np.isfinite(matrix).all():
         raise ValueError
     sd = np.sqrt(np.where(np.diag(matrix) > 0, np.diag(matrix), 1.0))

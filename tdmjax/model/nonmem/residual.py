@@ -1,4 +1,4 @@
-"""What a stream's Y says: a prediction, its variance, its scale, and any limit of quantification."""
+"""What a stream's Y says: a prediction, its variance, its scale and any limit of the assay."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,8 +12,8 @@ from tdmjax.model.nonmem.records import Line
 from tdmjax.model.system import probe
 
 _NOT_M3 = (
-    "with F_FLAG, Y must be the chance of lying beyond a limit, PHI((LIMIT - IPRED) / SD), with the "
-    "IPRED and SD of a measured level. Other likelihoods are not supported."
+    "with F_FLAG, Y must be the chance of lying beyond a limit, PHI((LIMIT - IPRED) / SD), with "
+    "the IPRED and SD of a measured level. Other likelihoods are not supported."
 )
 
 
@@ -81,7 +81,7 @@ def _censoring(
     line: Line,
 ) -> list[int]:
     """The side and limit are read from the form of each PHI, and then tested by their numbers."""
-    zero, found = graph.number(0), {}
+    zero, found = graph.number(0), dict[int, tuple[int, ...]]()
     for node in graph.needed([y]):
         operation, operands, _ = graph[node]
         if operation == "where" and not graph.reads(operands[0], *RANDOM):

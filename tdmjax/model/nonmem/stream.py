@@ -61,17 +61,13 @@ def _stream(records: Records, path: Path, final: bool) -> Stream:
         with_final_estimates(estimates, _read(ext), ext.name) if final and ext.is_file() else None
     )
     origin = f"the final estimates of {ext.name}" if found else f"the values written in {path.name}"
-    origin += (
-        f", since {ext.name} has no final estimates"
-        if final and ext.is_file() and not found
-        else ""
-    )
+    if final and ext.is_file() and not found:
+        origin += f", since {ext.name} has no final estimates"
     translation, declared = _Translation(records, data, found or estimates), _declared(beside)
-    tables = {"name": path.stem, "notes": f"It has {origin}.", "conventions": "nonmem"}
-    tables |= translation.tables() | {
-        "estimation": _estimation(records) | translation.constraints()
-    }
-    tables |= declared | {"covariates": tables["covariates"] | declared.get("covariates", {})}  # type: ignore[operator]
+    heading = {"name": path.stem, "notes": f"It has {origin}.", "conventions": "nonmem"}
+    tables = heading | translation.tables()
+    tables["estimation"] = _estimation(records) | translation.constraints()
+    tables |= declared | {"covariates": tables["covariates"] | declared["covariates"]}
     notices = [f"it is applied with {origin}.", *translation.code.notices]
     files = (path, *filter(Path.is_file, (ext, beside)))
     return Stream(as_toml(tables), translation.data, tuple(notices), files)
@@ -101,7 +97,7 @@ def _declared(path: Path) -> dict[str, Any]:
 
 def _estimation(records: Records) -> dict[str, bool]:
     """The options of the last $ESTIMATION. Each keeps its value from one record to the next."""
-    method, chosen = "0" if records.named("ESTIMATION") else "", {}
+    method, chosen = "0" if records.named("ESTIMATION") else "", dict[str, bool]()
     for record in records.named("ESTIMATION"):
         for word, value in re.findall(r"([-\w]+)(?:\s*=\s*(\S+))?", record.text.upper()):
             method = (
@@ -117,11 +113,8 @@ def _estimation(records: Records) -> dict[str, bool]:
                 )
             for key, name in (("interaction", "INTERACTION"), ("laplace", "LAPLACIAN")):
                 own = word.removeprefix("NO").replace("LAPLACE", "LAPLAC")
-                chosen |= (
-                    {key: not word.startswith("NO")}
-                    if len(own) > 2 and name.startswith(own)
-                    else {}
-                )
+                if len(own) > 2 and name.startswith(own):
+                    chosen[key] = not word.startswith("NO")
     is_classical = bool(_CLASSICAL.fullmatch(method))
     return {
         "interaction": chosen.get("interaction", not is_classical),
@@ -260,12 +253,12 @@ class _Translation:
             raise layout.record.error("an EPS reaches the kinetics. Use it only in $ERROR.")
         writer = Writer(graph, layout.names, ())
         names = {name: writer.free_name(name) for name in carried}
+        # A variable's last value has its plain name, by which a filter finds CL.
         hints = {
-            node: name
+            node: name if self.code.variables[name] == node else f"{name}_0"
             for name, node in reversed(self.code.assigned)
             if not re.fullmatch(r"(DADT|A_0)\(.*", name)
         }
-        hints = self._with_last_first(hints, writer)
         writer.write(results, lines | {names[x]: node for x, node in carried.items()}, hints, names)
         states, formula = writer.states, writer.formula
         dosing: dict[str, Any] = (
@@ -297,13 +290,6 @@ class _Translation:
                 },
             }
         )
-
-    def _with_last_first(self, hints: dict[int, str], writer: Writer) -> dict[int, str]:
-        """A variable's last value has its plain name, by which a filter finds CL."""
-        return {
-            node: name if self.code.variables[name] == node else f"{name}_0"
-            for node, name in hints.items()
-        }
 
     def _thetas(self, results: list[int]) -> Iterator[tuple[str, dict[str, Any]]]:
         graph, estimates = self.code.graph, self.estimates
@@ -341,7 +327,7 @@ class _Translation:
 
     def constraints(self) -> dict[str, list]:
         """The variances that estimation leaves alone, and those that it keeps equal."""
-        blocks, fixed, same = self.estimates.omega, [], []
+        blocks, fixed, same = self.estimates.omega, list[str](), list[list[str]]()
         group: list[list[str]] = []
         for block, entries in zip(blocks, _by_block(blocks), strict=True):
             fixed += entries if block.fixed else []

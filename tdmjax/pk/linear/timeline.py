@@ -6,6 +6,7 @@ them on in time. A steady-state record gets superposed steps for the doses of on
 and a reset is a step so long that no drug outlasts it.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -59,15 +60,15 @@ def steps_at(event: Index, **fields: np.ndarray | float) -> Timeline:
 def in_order(parts: list[Timeline]) -> Timeline:
     """Parts merged by event; within an event, the earlier part comes first."""
     filled = [part for part in parts if len(part.event)] or parts[:1]
-    joined = (
-        filled[0]
-        if len(filled) == 1
-        else Timeline(*map(np.hstack, zip(*(x[:-1] for x in filled), strict=True)))
-    )
+    joined = filled[0] if len(filled) == 1 else _by_column(lambda *x: np.hstack(x), *filled)
     if (joined.event[1:] >= joined.event[:-1]).all():
         return joined
     order = np.argsort(joined.event, kind="stable")
-    return Timeline(*(column.take(order) for column in joined[:-1]))
+    return _by_column(lambda column: column.take(order), joined)
+
+
+def _by_column(function: Callable, *timelines: Timeline) -> Timeline:
+    return Timeline(*map(function, *(timeline[:-1] for timeline in timelines)))
 
 
 def _constant_infusions(records: Records, events: Events) -> Timeline:

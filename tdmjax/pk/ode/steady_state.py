@@ -88,7 +88,7 @@ def _largest(values: Vector) -> Array:
 
 
 def _to_come(jacobian: Sparse, change: Vector, span: Array) -> Vector:
-    """A compartment that loses nothing is given a trace of loss, so that the solve has an answer."""
+    """A compartment that loses nothing is given a trace of loss, or the solve has no answer."""
     size, rate = len(change), 1 / jnp.maximum(span, 1e-9)
     slow = solved(factorized(jacobian, size, 1e-6 * rate), change)
     return [2 * rate**2 * x for x in solved(factorized(jacobian, size, 2 * rate), slow)]

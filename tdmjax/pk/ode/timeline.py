@@ -4,6 +4,8 @@ Equations cannot add up the effects of separate doses. So the steps that linear 
 superpose become the `overlapping` doses of one step.
 """
 
+from typing import Any
+
 import numpy as np
 
 from tdmjax.pk.events import Events, Records
@@ -38,7 +40,9 @@ def build_timeline(
 
     def at(slot: int) -> Timeline:
         rows, own = order[place == slot], {"dose": UNDOSED, "since": 0.0, "opens": False}
-        columns = {name: np.full(len(shared.event), blank) for name, blank in own.items()}
+        columns: dict[str, Any] = {
+            name: np.full(len(shared.event), blank) for name, blank in own.items()
+        }
         for name, column in columns.items():
             column[group[rows]] = getattr(steps, name)[rows]
         return shared._replace(**columns, superposed=shared.steady | (slot > 0))
