@@ -15,7 +15,7 @@ from rich.table import Table
 from tdmjax.display import Display, Unit
 from tdmjax.registry import CONVENTIONAL_ALL, FLATTENED, POPULATION, WEIGHTED
 from tdmjax.vocabulary import Status
-from tdmjax.wording import grouped_notices
+from tdmjax.wording import counted, grouped_notices
 
 _LISTED_PROBLEMS = 100
 _LISTED_PLACES = 3

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from tdmjax.cohort.cohort import Cohort
+from tdmjax.cohort.cohort import Cohort, output_values
 from tdmjax.diagnostics.samples import scored_sample, shard_samples
 from tdmjax.engine.cases import Cases, forecast_cases, whole_courses
 from tdmjax.engine.covariates import misfits
 from tdmjax.engine.histories import Histories, build_histories
-from tdmjax.engine.outputs import output_values
 from tdmjax.engine.run import run_methods
 from tdmjax.evaluation.errors import scored_by_any
 from tdmjax.evaluation.evaluate import tally
