@@ -45,6 +45,26 @@ KA = 0.2
 proportional_sd = 0.15
 additive_sd = 1
 """
+GOTI_STREAM = """$PROBLEM goti2018
+$INPUT ID TIME AMT RATE DV AGE WT SCR FEMALE HD
+$DATA adults.csv IGNORE=@
+$SUBROUTINES ADVAN3 TRANS4
+$PK
+CREAT = SCR
+IF (AGE.GT.65.AND.SCR.LT.1) CREAT = 1
+CRCL = MIN((140 - AGE) * WT / (72 * CREAT) * 0.85**FEMALE, 150)
+CL = THETA(1) * (CRCL / 120)**THETA(5) * THETA(6)**HD * EXP(ETA(1))
+V1 = THETA(2) * WT / 70 * THETA(7)**HD * EXP(ETA(2))
+Q = THETA(3)
+V2 = THETA(4) * EXP(ETA(3))
+S1 = V1
+$ERROR
+Y = F + F * EPS(1) + EPS(2)
+$THETA 4.5 58.4 6.5 38.4 0.8 0.7 0.5
+$OMEGA 0.1584 0.6659 0.326
+$SIGMA 0.051529 11.56
+$ESTIMATION METHOD=1 INTERACTION
+"""
 
 
 def adults(patients: int, seed: int, occasions: int | None = None, gap: int = 4) -> pd.DataFrame:

@@ -91,9 +91,39 @@ class Speed:
 
     def models(self) -> Rows:
         for name in library_names():
-            if len(tdmjax.load_model(name).etas) >= 3:
+            model = tdmjax.load_model(name)
+            if len(model.etas) >= 3 and model.drug == "vancomycin":
                 cohort = self.bench.cohort(10_000, name)
                 yield f"MAP study of 10,000, {name}", self._against_release(cohort, name, *MAP)[1]
+
+    def equations(self) -> Rows:
+        model = self.bench.model("saturable", cohorts.MICHAELIS_MENTEN)
+        peer = self.rscript and self._saturable_peer(self.bench.saved(cohorts.oral, 60))
+        if peer:
+            rates = f"{_rate(peer):,.0f} fits/CPU-s fitting alone"
+            yield f"nlmixr2est {peer.version}, Michaelis-Menten", rates
+            self._study(self.bench.saved(cohorts.oral, 60), model, *MAP)
+            yield "Agreement with it, 60 patients", self._agreement(peer)
+        for name, cached in _RUNS:
+            cost = self._study(self.bench.saved(cohorts.oral, 20_000), model, *MAP, cached=cached)
+            rate = self.bench.fits() / cost.cpu
+            against = f"; {rate / _rate(peer):.0f} x nlmixr2" if peer else ""
+            figures = f"{cost.wall:.0f} s; {rate:,.0f} fits/CPU-s{against}"
+            yield f"Michaelis-Menten MAP study of 20,000, {name}", figures
+
+    def _saturable_peer(self, cohort: Path) -> nlmixr2.Result:
+        # The baseline prepares only infusions, so the doses pass through it as very fast ones.
+        table = pd.read_parquet(cohort)
+        cases = baseline.prepare(table.assign(RATE=table["AMT"] * 1e6))
+        cases = cases._replace(events=cases.events.assign(RATE=0))
+        return nlmixr2.run(cases, COEFS, SCHEMES, self.rscript, "saturable")
+
+    def streams(self) -> Rows:
+        (stream := self.bench.folder / "goti2018.mod").write_text(cohorts.GOTI_STREAM)
+        cohort = self.bench.saved(cohorts.adults, 60_000)
+        options = *MAP, "--covariate-timing", "previous"
+        own, other = (self._study(cohort, model, *options).cpu for model in ("goti2018", stream))
+        yield "CPU time of goti2018 as a stream, MAP study of 60,000", f"{other / own:.2f} x"
 
     def courses(self) -> Rows:
         short, long = (self.bench.saved(cohorts.adults, *x) for x in ((1000, 4), (100, 40)))

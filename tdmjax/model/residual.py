@@ -83,16 +83,14 @@ def _at_predictions(graph: Graph, formula: int, thetas: Mapping[str, float]) -> 
         return graph.program([formula]).run(read, np)[0] + 0 * _PREDICTIONS
 
 
+@np.errstate(all="ignore")
 def _candidates(values: np.ndarray, is_log: bool) -> list[tuple[ResidualError, np.ndarray]]:
-    with np.errstate(all="ignore"):
-        floor, share = (x * (x > 1e-50) for x in np.sqrt(values[[1, -1]]) / [1, _PREDICTIONS[-1]])
-    floor, share = float(floor), float(share)
+    sds = np.sqrt(values[[1, -1]]) / [1, _PREDICTIONS[-1]]
+    floor, share = (sds * (sds > 1e-50)).tolist()
     if is_log:
         return [(ResidualError(0, 0, floor, "log"), floor**2 + 0 * values)]
+    rising = share * _PREDICTIONS
     return [
-        (
-            ResidualError(floor, share, 0, "summed-variances"),
-            floor**2 + (share * _PREDICTIONS) ** 2,
-        ),
-        (ResidualError(floor, share, 0, "summed-sds"), (floor + share * _PREDICTIONS) ** 2),
+        (ResidualError(floor, share, 0, "summed-variances"), floor**2 + rising**2),
+        (ResidualError(floor, share, 0, "summed-sds"), (floor + rising) ** 2),
     ]

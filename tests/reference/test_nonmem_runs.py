@@ -71,6 +71,7 @@ def check_predictions(model, folder, name, predictions):
     assert len(published) == len(levels)
     expected = published["PREDV" if name == "m3_laplace" else "PRED"].to_numpy()[levels]
     ours = np.log(predictions["pred"]) if model.error.form == "log" else predictions["pred"]
+    print(f"\n{name}: PRED {np.max(np.abs(ours - expected) / (np.abs(expected) + 1e-5)):.1e}")
     assert_allclose(ours, expected, rtol=2e-4, atol=1e-9)
 
 
@@ -78,6 +79,7 @@ def check_modes(model, phi, parameters):
     ours = parameters[[f"eta_{name}" for name in model.etas]].to_numpy()
     apart = np.abs(ours - phi.filter(like="ETA(").to_numpy()).max(axis=1)
     is_lower = parameters["ofv"].to_numpy() < phi["OBJ"].to_numpy() - 1e-3
+    print(f"\nmodes {apart[~is_lower].max():.1e}; our objective is lower in {is_lower.sum()}")
     assert ((apart < 1e-3) | is_lower).all(), apart.max()
 
 
@@ -101,6 +103,7 @@ def test_a_run_agrees_with_nonmem(reference, tmp_path, name):
         assert gain > 0
         objective -= gain
     margin = 1.0 if name == "m3_laplace" else 0.05  # its README explains that
+    print(f"\n{name}: objective {parameters['ofv'].sum() - objective:+.1e}")
     assert parameters["ofv"].sum() == pytest.approx(objective, abs=margin)
 
 
