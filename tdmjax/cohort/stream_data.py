@@ -69,13 +69,14 @@ class _Cells:
                 f"{source.model.name}. Put it there, or give the data as the cohort and the stream "
                 "as --model."
             ) from None
+        rules, marks = source.rules, re.escape(source.rules.comments).replace("@", "@A-Za-z#")
+        text = text if '"' in rules.comments else text.replace('"', "")
         whole = pa.array([text.rstrip("\x1a\n")], pa.large_string())
         lines = pc.utf8_trim(pc.split_pattern(whole, "\n").values, " ")
-        rules, marks = source.rules, re.escape(source.rules.comments).replace("@", "@A-Za-z#")
-        marks += '"' if "@" in rules.comments else ""
+        _note_another_order(lines[0].as_py(), source, account)
         is_comment = np.array(pc.match_substring_regex(lines, rf"^[{marks}]"))
         is_comment[0] |= source.path.name != rules.path.name
-        is_blank = np.array(pc.match_substring_regex(lines, r"^\s*$"))
+        is_blank = np.array(pc.match_substring_regex(lines, r"^[\s,]*$"))
         account.rows_read += int(np.count_nonzero(~is_blank))
         account.leave_out(is_comment & ~is_blank, "header or comment, by $DATA")
         self.numbers = np.flatnonzero(~is_comment & ~is_blank)
@@ -103,6 +104,17 @@ class _Cells:
         """A line that ends early has empty cells."""
         cells = self._values.take(pa.array(self._first + place, mask=place >= self._counts))
         return cells.fill_null("").dictionary_encode()
+
+
+def _note_another_order(header: str, source: StreamData, account: Account) -> None:
+    """It is no error, since a stream may swap two columns on purpose."""
+    names = re.split(_SEPARATOR, header.lstrip("#@").upper())
+    listed = [column.names[0] if column.names else "" for column in source.rules.columns]
+    if names != listed and sorted(names) == sorted(listed):
+        account.note(
+            f"The header of {source.path.name} has the names of $INPUT in another order. Columns "
+            "are taken by their places, as NONMEM takes them."
+        )
 
 
 def _numbers(cells: pa.DictionaryArray, null: str) -> np.ndarray:

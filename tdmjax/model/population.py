@@ -99,6 +99,7 @@ class PopulationModel:
     outputs : their names, where the file gives them.
     sampled : the CMT that a level may have; empty if it may have any.
     stays_positive : whether no amount can fall below 0.
+    scales : what turns a covariate into the formulas' unit, where a run reads it in another.
     notices : what every result under this model should say of it.
     stream : the control stream that it came from, which has its data rules.
     """
@@ -131,6 +132,7 @@ class PopulationModel:
     outputs: tuple[str, ...]
     sampled: tuple[int, ...]
     stays_positive: bool
+    scales: Mapping[str, float] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
     stream: Any = field(default=None, repr=False)
 
@@ -151,11 +153,14 @@ class PopulationModel:
         """A program that no eta touches. A record item that `columns` lacks is 0."""
 
         def column(name: str) -> Any:
-            return columns.get(name, np.float64(0))
+            return self._in_own_unit(name, columns.get(name, np.float64(0)))
 
         read = {"number": np.float64, "theta": lambda name: np.float64(self.thetas[name])}
         with np.errstate(all="ignore"):
             return program.run(read | {"covariate": column, "record": column}, np)
+
+    def _in_own_unit(self, name: str, values: Any) -> Any:
+        return values * self.scales[name] if name in self.scales else values
 
     def terms(self, covariates: Mapping[str, np.ndarray], size: int) -> np.ndarray:
         """The terms of `size` records, [term, size], from covariates in their default units.
@@ -188,7 +193,8 @@ class PopulationModel:
         outside = np.zeros(np.broadcast_shapes(*map(np.shape, covariates.values())), bool)
         for name, (low, high) in self.ranges.items():
             if name in covariates:
-                outside |= (covariates[name] < low) | (covariates[name] > high)
+                values = self._in_own_unit(name, covariates[name])
+                outside |= (values < low) | (values > high)
         return outside
 
     def require(self, columns: Collection[str], source: str) -> None:

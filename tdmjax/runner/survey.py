@@ -1,7 +1,7 @@
 """The first pass over a cohort, which finds every problem before anything is computed."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,7 @@ class Survey:
 
 
 def load_models(given: Sequence[Any]) -> list[PopulationModel]:
-    models = [load_model(model) for model in given]
+    models = list(_in_shared_units([load_model(model) for model in given]))
     names = [model.name for model in models]
     if repeated := sorted({name for name in names if names.count(name) > 1}):
         raise InputError(f"Two models are named {repeated[0]}. Change `name` in one of the files.")
@@ -142,6 +142,7 @@ def account_for(models: Sequence[PopulationModel], *settings: CohortSettings) ->
         names |= each.covariates_read() - (each.covariates_of_methods() if are_streams else set())
         names |= {x.name for x in parse_criteria(each.reading.include)}
     account = Account(needed=with_sources(names), wanted_units=_units(models))
+    account.must_state = frozenset(name for model in models for name in model.scales)
     if several := next((model for model in models if model.output_column), None):
         account.outputs = several.outputs
     if own := _with_own_units(models):
@@ -160,15 +161,24 @@ def _with_own_units(models: Sequence[PopulationModel]) -> PopulationModel | None
     return next(iter(streams.values()), None) or next(others, None)
 
 
-def _units(models: Sequence[PopulationModel]) -> dict[str, str]:
-    """A column is converted once, so all the models that use it must want it in one unit."""
-    wanted: dict[str, str] = {}
+def _in_shared_units(models: Sequence[PopulationModel]) -> Iterator[PopulationModel]:
+    """A column is read once, in the unit of the first model that uses it. The others scale it."""
+    shared: dict[str, str] = {}
     for model in models:
+        scales: dict[str, float] = {}
         for name in model.units.keys() & set(model.covariates):
             unit = model.units[name]
-            if conversion(unit, wanted.setdefault(name, unit)) != 1:
+            scale = conversion(shared.setdefault(name, unit), unit)
+            if scale is None:
                 raise InputError(
-                    f"The model {model.name} wants {name} in {unit}, another in {wanted[name]}. "
+                    f"The model {model.name} wants {name} in {unit}, another in {shared[name]}. "
                     "State one unit in both files, and convert it in the formulas."
                 )
-    return {name: unit for model in models for name, unit in model.units.items()} | wanted
+            scales |= {} if scale == 1 else {name: scale}
+        yield replace(model, scales=scales) if scales else model
+
+
+def _units(models: Sequence[PopulationModel]) -> dict[str, str]:
+    stated = {name: unit for model in models for name, unit in model.units.items()}
+    used = ((x, name) for x in reversed(models) for name in x.covariates if name in x.units)
+    return stated | {name: model.units[name] for model, name in used}

@@ -166,6 +166,7 @@ class Account:
     set_aside : the patients left out for an invalid row.
     form : "event table" or "hospital tables".
     notes : what was inferred or derived, in sentences.
+    must_state : the covariates that models want in different units, so that none is assumed.
     needed, wanted_units : given by the caller: the covariates that something will use, or None for
         all, and the units that a model wants. A fault in any other covariate stops nothing.
     drug_units, usual_level : given by the caller: a model's own units and the size of its levels.
@@ -189,6 +190,7 @@ class Account:
     columns_not_used: list[str] = field(default_factory=list)
     needed: frozenset[str] | None = None
     wanted_units: dict[str, str] = field(default_factory=dict)
+    must_state: frozenset[str] = frozenset()
     drug_units: DrugUnits = field(default_factory=DrugUnits)
     usual_level: float | None = None
     takes_own_units: bool = False
@@ -214,6 +216,7 @@ class Account:
             Findings(listed_per_kind),
             needed=self.needed,
             wanted_units=self.wanted_units,
+            must_state=self.must_state,
             drug_units=self.drug_units,
             usual_level=self.usual_level,
             takes_own_units=self.takes_own_units,
@@ -226,7 +229,7 @@ class Account:
 
     def aside(self) -> "Account":
         """For a table that is looked up, whose rows are no part of the flow."""
-        shared = ("findings", "notes", "needed", "wanted_units", "units")
+        shared = ("findings", "notes", "needed", "wanted_units", "must_state", "units")
         return Account(**{name: getattr(self, name) for name in shared})
 
     def in_whole_table(self, topic: str, count: Callable[[], Mapping]) -> Mapping:

@@ -358,6 +358,11 @@ def in_one_unit(sheet: Sheet, name: str, values: np.ndarray) -> np.ndarray:
     stated = account.in_whole_table(f"units of {name}", count)
     usual = own or max(sorted(stated), key=stated.__getitem__, default=None)
     if usual is None:
+        if name in account.must_state:
+            remedy = (
+                f'Head the column with its unit, such as "{name} [{account.wanted_units[name]}]".'
+            )
+            sheet.refuse_column(name, "the models want it in different units", remedy)
         return values
     wanted = account.units.setdefault(name, account.wanted_units.get(name, usual))
     if wanted != usual and conversion(usual, wanted) not in (None, 1):

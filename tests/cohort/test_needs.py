@@ -8,9 +8,11 @@ from numpy.testing import assert_allclose
 import tdmjax
 from tdmjax.cohort.cohort import join_shards
 from tdmjax.errors import InputError
+from tdmjax.model.load import parse_model
 from tdmjax.runner.survey import load_models, survey
 from tdmjax.settings.commands import StudySettings
 from tdmjax.units import conversion
+from tests.model.writing import model_text
 
 ALBUMIN = 'CL = "ALB"\n[covariates]\nALB = { unit = "g/dL" }'
 
@@ -157,6 +159,23 @@ def test_a_method_in_brackets_is_no_unit(check):
 def test_a_mapped_column_keeps_its_unit(check, header, cells):
     mapping = {"columns": {"ALB": header.split(",")[0]}}
     assert check(table(header, cells), ALBUMIN, mapping=mapping).cohort.covariates["ALB"][0] == 4
+
+
+def test_each_model_gets_a_column_in_its_own_unit():
+    models = [
+        parse_model(
+            model_text({"CL": cl}, rest=f'[covariates]\nHCT = {{ unit = "{unit}" }}').replace(
+                "test", name
+            )
+        )
+        for name, cl, unit in (("a", "HCT * 10", "fraction"), ("b", "HCT / 10", "%"))
+    ]
+    cohort = pd.DataFrame({"ID": 1, "TIME": [0, 1, 20], "AMT": [500, 0, 0], "DV": [None, 9, 2]})
+    options = {"methods": "population", "levels": "all", "progress": False}
+    with pytest.raises(InputError, match=r"HCT.*different units. Head the column"):
+        tdmjax.study(cohort.assign(HCT=40), models, **options)
+    found = tdmjax.study(cohort.assign(**{"HCT [%]": 40}), models, **options).forecasts
+    assert found["forecast"].tolist() == pytest.approx([10 * np.exp(-4 / 50 * 20)] * 2)
 
 
 def test_two_models_must_want_a_column_in_one_unit(tmp_path):

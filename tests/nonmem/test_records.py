@@ -104,6 +104,17 @@ def test_dates_clock_times_synonyms_and_dropped_columns():
     assert (events["amt"][0], events["dv"][1]) == (1000, 6)
 
 
+def test_quotes_and_empty_rows_change_nothing():
+    quoted = "".join('"' + line.replace(",", '","') + '"\r\n,,,\r\n' for line in DATA.split())
+    clean = tdmjax.check(stream()).cohort.events.drop(columns="row")
+    assert tdmjax.check(stream(quoted)).cohort.events.drop(columns="row").equals(clean)
+
+
+def test_a_header_in_another_order_than_input_is_noted():
+    checked = tdmjax.check(stream(DATA.replace("AMT,DV", "DV,AMT")))
+    assert "in another order" in " ".join(checked.account.notes)
+
+
 def test_an_id_that_returns_is_another_individual():
     data = "".join(f"{name},0,1000,.\n{name},1,.,16\n" for name in (1, 2, 1))
     assert len(tdmjax.check(stream(data)).cohort.courses) == 3

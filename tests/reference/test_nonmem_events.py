@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import tdmjax
+from tdmjax.model.load import parse_model
 from tests.oracles import dose, level, model_of, study, table
 
 ORAL = model_of(
@@ -38,6 +39,14 @@ def test_every_dosing_scenario_agrees_with_nonmem(predicted, agree, name):
     rows = predicted[predicted["id"].str.startswith(name)]
     assert rows["id"].nunique() == SCENARIOS[name]
     agree(rows["pred"], rows["nonmem"], rtol=6e-5, atol=1e-12)
+
+
+def test_equations_with_a_modelled_duration_agree_on_every_scenario(reference, agree):
+    rows = pd.concat(scenarios(reference, name) for name in SCENARIOS)
+    text = f'closed_form = false\n{ORAL.text}\n[dosing]\nduration = {{ central = "DUR2" }}'
+    rows["DUR2"] = rows["DUR2"].where(rows["RATE"] == -2, 0)
+    ours = tdmjax.fit(rows, parse_model(text), covariate_timing="next").predictions
+    agree(ours["pred"], rows.loc[rows["EVID"] == 0, "CP"] / 1000, rtol=2e-4, atol=1e-7)
 
 
 def test_modelled_duration_without_dur_is_refused_by_name(reference):
