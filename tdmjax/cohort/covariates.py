@@ -13,7 +13,7 @@ from tdmjax.runs import carried_forward, latest, run_starts
 from tdmjax.tables.account import Account, Rows
 from tdmjax.tables.cells import Labels, is_among, is_number, is_text, written_numbers
 from tdmjax.tables.sheet import Sheet, in_one_unit, label_counts, refuse_unit_clash, unit_column
-from tdmjax.units import STANDARD_COVARIATES
+from tdmjax.units import STANDARD_COVARIATES, unit_factor
 from tdmjax.vocabulary import AS_WRITTEN
 
 Covariates = dict[str, np.ndarray | pd.Categorical]
@@ -69,17 +69,30 @@ def as_written(sheet: Sheet, names: Iterable[str]) -> Covariates:
     """A copy of each of these columns that a control stream reads, with nothing done to it."""
     copies: Covariates = {}
     for name in names:
-        if name + AS_WRITTEN in (sheet.account.needed or ()) and name + AS_WRITTEN not in sheet:
-            copies[name + AS_WRITTEN] = values = sheet.numbers(name, TRUTH)
-            units = unit_column(sheet, name) or (
-                "UNIT" in sheet and "NAME" in sheet.layout.names and "UNIT"
-            )
-            if units and len(label_counts(sheet.labels(units), ~np.isnan(values))) > 1:
-                remedy = f"Declare the stream's unit of {name} beside it, under [covariates]."
-                sheet.refuse_column(
-                    name, "its rows differ in unit, and a stream takes it as written", remedy
-                )
+        if name + AS_WRITTEN not in (sheet.account.needed or ()) or name + AS_WRITTEN in sheet:
+            continue
+        if name == "SEX" and sheet.labels(name).among(list(_FEMALE)).any():
+            remedy = "Write the numbers by which the stream knows the sexes."
+            sheet.refuse_column(name, "it is in words, and a stream needs numbers", remedy)
+            continue
+        copies[name + AS_WRITTEN] = values = sheet.numbers(name, TRUTH)
+        if fault := _unit_fault(sheet, name, values):
+            remedy = f"Declare the stream's unit of {name} in its .units.toml, under [covariates]."
+            sheet.refuse_column(name, f"{fault}, and a stream takes it as written", remedy)
     return copies
+
+
+def _unit_fault(sheet: Sheet, name: str, values: np.ndarray) -> str | None:
+    """Why a stream that declares no unit for this column may well want another."""
+    column = unit_column(sheet, name) or (
+        "UNIT" in sheet and "NAME" in sheet.layout.names and "UNIT"
+    )
+    stated = [*label_counts(sheet.labels(column), ~np.isnan(values))] if column else []
+    if len(stated) > 1:
+        return "its rows differ in unit"
+    unit, standard = sheet.layout.unit(name) or "".join(stated), STANDARD_COVARIATES.get(name)
+    is_unusual = unit and standard and unit_factor(standard.factors, unit) not in (None, 1)
+    return f"it is in {unit}" if is_unusual else None
 
 
 def flag_left_empty(rows: Rows, which: np.ndarray, name: str) -> None:

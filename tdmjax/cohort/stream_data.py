@@ -29,6 +29,7 @@ from tdmjax.vocabulary import AS_WRITTEN, DOSE, LEVEL, OTHER, RESET
 
 _FORTRAN_NUMBER = re.compile(r"(?i)([-+]?(?:\d+\.?\d*|\.\d+))(?:[ED]([-+]?\d+)|([-+]\d+))?")
 _SEPARATOR = r"[ ]*[,\t][ ]*|[ ]+"
+_OPENING = 200_000
 
 
 @dataclass(frozen=True)
@@ -44,17 +45,34 @@ class StreamData:
 
 
 def is_laid_out_for(path: Path, rules: DataRules) -> bool:
-    """Whether the file has the name of the stream's own, or a header that is its $INPUT."""
+    """Whether the file has the name of the stream's own, or a header that is its $INPUT.
+
+    An ordinary cohort can have that header by chance. It gives itself away by a unit in a
+    heading, or by leaving a covariate blank, which NONMEM would take for 0.
+    """
     if path.name == rules.path.name:
         return path.suffix.lower() not in (".parquet", ".xlsx")
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        header = re.split(
-            _SEPARATOR, file.readline(100_000).strip().lstrip("#@").upper().replace('"', "")
+        lines = file.read(_OPENING).upper().replace('"', "").lstrip("#@").splitlines() or [""]
+    mark = next((x for x in ",\t" if x in lines[0]), None)
+    header, *rows = ([cell.strip() for cell in line.split(mark)] for line in lines)
+    pairs = list(zip(rules.columns, header, strict=False))
+    if len(pairs) < len(rules.columns) or not all(x.dropped or y in x.names for x, y in pairs):
+        return False
+    cells = {
+        x.names[0]: [row[i] for row in rows[:-1] if row[i:]]
+        for i, (x, _) in enumerate(pairs)
+        if not x.dropped
+    }
+    if not rules.conditions and any("" in own for x, own in cells.items() if x not in RESERVED):
+        return False
+    is_plain = any(name == "DV" and "DV" in column.names for column, name in pairs)
+    if rules.is_logged and is_plain and not any(x.startswith("-") for x in cells["DV"]):
+        raise InputError(
+            f"{path.name}, DV: the stream's DV is a logarithm, and this one may or may not be. "
+            f"If it is, name the file {rules.path.name}, as in $DATA. If not, head the column CONC."
         )
-    pairs = zip(rules.columns, header, strict=False)
-    return len(header) >= len(rules.columns) and all(
-        x.dropped or name in x.names for x, name in pairs
-    )
+    return True
 
 
 class _Cells:

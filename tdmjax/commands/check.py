@@ -19,6 +19,7 @@ from tdmjax.errors import InputError
 from tdmjax.model.load import ModelsArgument
 from tdmjax.model.population import PopulationModel
 from tdmjax.runner.folder import Inputs, claim_output
+from tdmjax.runner.stream_conventions import suited
 from tdmjax.runner.survey import account_for, load_models
 from tdmjax.settings.base import read_study_file
 from tdmjax.settings.commands import CheckSettings, StudySettings, settings_for
@@ -124,6 +125,7 @@ def check(
     claim_output(settings, Inputs.of(source, settings, models))
     found = check_cohort(source, settings.reading, account_for(models, settings, *study))
     if len(found.cohort.courses):
+        models = suited(models, source, bool((found.cohort.events["rate"] < 0).any()))
         found = _against_models(found, models, settings.cases, read.source_name(source))
     if settings.out and found.passed:
         write_cohort(found.cohort, settings.out, any(x.drug_units.converts for x in models))

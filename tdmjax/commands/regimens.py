@@ -153,6 +153,8 @@ def _unusable_options(settings: RegimenSettings, model: PopulationModel) -> list
     checks = {
         f"model: {model.name} reads {' and '.join(of_records)} from a dose's record, which a "
         "candidate dose does not have. Choose another model.": of_records,
+        f"model: {model.name} takes the time from each record, and a regimen has none. Use T in "
+        "$DES, or TIME in a model file.": "RECORD_TIME" in model.record_items and not of_records,
         f"method: kalman cannot run under {model.name}, since {reason}. Use posterior.": reason,
         f"route: the model {model.name} has no depot (no KA). Use iv.": (
             asked.route == "oral" and not model.structure.oral

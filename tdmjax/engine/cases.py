@@ -168,8 +168,10 @@ class Cases:
 
 
 def timed_for(models: Sequence[PopulationModel], options: CaseOptions) -> CaseOptions:
-    """With NONMEM's covariate timing, if all these models follow it and none was asked for."""
-    if "covariate_timing" in options.model_fields_set or not all(x.follows_nonmem for x in models):
+    """With NONMEM's covariate timing, if all these take records as it does and none was asked."""
+    if "covariate_timing" in options.model_fields_set or any(
+        x.counts_implied_doses for x in models
+    ):
         return options
     return options.model_copy(update={"covariate_timing": "next"})
 

@@ -1,6 +1,6 @@
 """What formulas read of the records themselves, and the values that they carry between records.
 
-Under NONMEM's conventions only written records have these. Otherwise every event has them, so
+In a stream's own data only written records have these. Otherwise every event has them, so
 that an implied dose is like a listed one.
 """
 
@@ -48,7 +48,7 @@ def record_item(cases: Cases, model: PopulationModel, name: str) -> np.ndarray:
         case _:
             assert name in _OF_A_DOSE
             values = getattr(records, name.lower())[events.source] * events.is_dose
-    has_own = events.is_written | is_added | (not model.follows_nonmem)
+    has_own = events.is_written | is_added | model.counts_implied_doses
     return np.where(has_own, values, np.nan)
 
 
@@ -62,7 +62,7 @@ def carried_values(
     if model.carried is None:
         return {}
     events, (keys, program) = cases.events, model.carried
-    rows = np.flatnonzero(events.is_written | events.is_level | (not model.follows_nonmem))
+    rows = np.flatnonzero(events.is_written | events.is_level | model.counts_implied_doses)
     continues = np.append(~events.opens_course[rows], False)
     values = np.full((len(keys), len(events.clock)), np.nan)
     read = {name: columns[name] for name in {step.key for step in program.steps} & columns.keys()}

@@ -69,6 +69,8 @@ def build_model(file: schema.ModelFile, text: str, source: str) -> PopulationMod
         drug_units=file.units,
         monitoring=_monitoring(file),
         follows_nonmem=file.follows_nonmem,
+        counts_implied_doses=not file.follows_nonmem,
+        models_every_bolus=not file.follows_nonmem,
         interaction=file.estimation.interaction,
         laplace=file.estimation.laplace,
         output_column=(file.output_column or "DVID" * (len(file.outputs) > 1)).upper() or None,

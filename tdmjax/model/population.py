@@ -94,6 +94,8 @@ class PopulationModel:
     term_program : from covariates to terms, the largest sub-expressions that no eta touches.
     thetas : the value of each named population parameter.
     follows_nonmem : whether a control stream's conventions hold, which docs/nonmem.md lists.
+    counts_implied_doses : whether a dose that ADDL implies is a record, as it is not to NONMEM.
+    models_every_bolus : whether a modelled rate or duration needs no negative RATE to ask for it.
     interaction, laplace : as in NONMEM's $ESTIMATION.
     output_column : the column that tells several measured quantities apart.
     outputs : their names, where the file gives them.
@@ -126,6 +128,8 @@ class PopulationModel:
     drug_units: DrugUnits
     monitoring: Monitoring
     follows_nonmem: bool
+    counts_implied_doses: bool
+    models_every_bolus: bool
     interaction: bool
     laplace: bool
     output_column: str | None
@@ -142,6 +146,11 @@ class PopulationModel:
         programs = [self.term_program, *(self.carried or ())[1:]]
         items = {name for program in programs for name in program.inputs("record")}
         return items - set(self.carried.keys if self.carried else ())
+
+    @property
+    def doses_by_formula(self) -> bool:
+        """Whether its equations keep a dose's amount to give it themselves, as Savic's do."""
+        return bool(self.structure.equations and self.carried and "AMT" in self.record_items)
 
     @property
     def has_baseline(self) -> bool:

@@ -182,10 +182,10 @@ def infusion_hours(records: Records) -> np.ndarray:
 def modelled_input(records: Records, model: PopulationModel) -> np.ndarray:
     """For each record, the code of RATE that leaves its rate or duration to the model, or 0.
 
-    Under NONMEM's conventions the record must ask for that. Otherwise any bolus gets it.
+    In data made for NONMEM the record must ask for that. Otherwise any bolus gets it.
     """
     codes = np.minimum(records.rate, 0).astype(np.int8)
-    if not model.follows_nonmem:
+    if model.models_every_bolus:
         is_bolus, into = (
             (records.rate == 0) & (records.dur == 0),
             records.compartments(model.structure),

@@ -29,6 +29,7 @@ from tdmjax.runner.manifest import (
 )
 from tdmjax.runner.result import Result, StoredTable, load_result
 from tdmjax.runner.shards import Finished, run_shards
+from tdmjax.runner.stream_conventions import suited
 from tdmjax.runner.survey import Survey, load_models, survey
 from tdmjax.runner.training import read_trained, train_learner
 from tdmjax.settings.commands import MethodSettings, RunSettings
@@ -88,7 +89,6 @@ def running(
     began = seconds_spent()
     models = load_models(settings.model)
     source = as_source(given, settings.reading.mapping, models)
-    settings, notices = _for_models(settings, models)
     inputs = Inputs.of(source, settings, models)
     folder, device = claim_output(settings, inputs), find_devices(settings.cases.device)[0]
     shard_rows = settings.sharding.shard_rows or SIZINGS[device.platform].shard_rows
@@ -97,6 +97,8 @@ def running(
         trained = getattr(settings, "trained", None)
         markers = read_trained(trained).covariates if trained else ()
         surveyed = survey(source, models, settings, shard_rows, markers)
+        models = suited(models, source, surveyed.has_rate_codes)
+        settings, notices = _for_models(settings, models)
         if isinstance(given, Cohort) and given.left_out:
             surveyed.account.note(
                 f"`check` had already left out {counted(given.left_out, 'patient')}."

@@ -36,6 +36,7 @@ class Survey:
     ----------
     sample : the `SAMPLE_PATIENTS` patients with the smallest keys, in order of key. It depends on
         neither the order of the file nor its sharding.
+    has_rate_codes : whether any RATE is negative.
     """
 
     source: Any
@@ -45,6 +46,7 @@ class Survey:
     sample: Cohort
     n_shards: int
     kept: list[Packed] | None
+    has_rate_codes: bool
 
     @property
     def name(self) -> str:
@@ -86,7 +88,7 @@ def survey(
     sample: list[Cohort] = []
     problems: list[str] = []
     count = n_shards = 0
-    undosed = True
+    undosed, coded = True, False
     for shard in read_shards(source, options, account, rows_per_shard=shard_rows):
         for model in models:
             require_covariates(shard, model, name)
@@ -95,6 +97,7 @@ def survey(
             listed = found[: max(_LISTED_PROBLEMS - len(problems), 0)]
             problems += [f"row {shard.events['row'].iloc[at]}, {text}" for at, text in listed]
         undosed &= lacks_doses(shard)
+        coded |= bool((shard.events["rate"] < 0).any())
         sample = _smallest_keys([*sample, shard])
         n_shards += 1
         if kept is not None:
@@ -105,7 +108,9 @@ def survey(
         raise InputError.listing(name, problems, count, advice if count > len(problems) else "")
     if undosed:
         raise InputError.listing(name, [". ".join(NO_DOSE)])
-    return Survey(source, options, shard_rows, account, _joined_by_key(sample), n_shards, kept)
+    return Survey(
+        source, options, shard_rows, account, _joined_by_key(sample), n_shards, kept, coded
+    )
 
 
 def _smallest_keys(parts: list[Cohort]) -> list[Cohort]:

@@ -157,6 +157,8 @@ class Sheet:
         """What converts a column from the unit that the mapping or its heading gives."""
         unit = self.layout.unit(name) or self._own_unit(name) or None
         factor = default if unit is None else unit_factor(factors, unit)
+        if unit and factor != 1 and not self.states_unit(name):
+            self.account.note(f"{name} states no unit, so it is in the stream's: {unit}.")
         if factor is None:
             self.refuse_column(name, f'"{unit}" is not one of its units', _units(name, factors))
         return factor or default

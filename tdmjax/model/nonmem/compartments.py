@@ -42,7 +42,7 @@ class Compartments(NamedTuple):
 
 def read_compartments(records: Records) -> Compartments:
     record, chosen = records.required("SUBROUTINES"), {"ADVAN": 0, "TRANS": 1}
-    text = re.sub(r"\s*=\s*", "=", record.text.upper())
+    text = re.sub(r"\s*=\s*|(?<=TOL)\s+(?=\d)", "=", record.text.upper())
     for option in re.findall(r"[^\s,]+", text):
         if found := re.fullmatch(r"(?:SUB\w*=)?(?:\w+=)??(ADVAN|TRANS)=?(\d{1,2})", option):
             chosen[found[1]] = int(found[2])

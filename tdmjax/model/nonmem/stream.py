@@ -34,6 +34,7 @@ _DECLARED = (
 )
 # Expectation-maximisation and sampling always have interaction, unless they are told not to.
 _CLASSICAL = re.compile(r"0|1|ZER\w*|COND?\w*|HYB\w*")
+_DATA = "covariate", "record"
 
 
 @dataclass(frozen=True)
@@ -311,19 +312,17 @@ class _Translation:
     def _output_column(self) -> str | None:
         """The data item by which $ERROR chooses what is measured."""
         graph, prediction = self.code.graph, self.residual.prediction
-        tested = [
-            graph[operand].key
-            for node in graph.needed([prediction])
-            if node >= self._before_error and graph[node].operation in ("equal", "not_equal")
-            for operand in graph[node].operands
-            if graph[operand].operation in ("covariate", "record")
-        ]
-        others = (
-            [x for x in tested if x not in ("EVID", "MDV", "AMT")]
-            if len(graph.inputs([prediction], "state")) > 1
-            else []
-        )
-        return next((name for name in ("DVID", "CMT", *others) if name in tested), None)
+        tested, others = set(), set()
+        for node in graph.needed([prediction]):
+            operation, operands, _ = graph[node]
+            if node >= self._before_error and operation in ("equal", "not_equal"):
+                tested |= {graph[x].key for x in operands if graph[x].operation in _DATA}
+            elif operation == "where":
+                first, second = ({*graph.inputs([x], "state")} for x in operands[1:])
+                if first and second and first != second:
+                    others |= {graph[x].key for y in _DATA for x in graph.inputs([operands[0]], y)}
+        chosen = [x for x in ("DVID", "CMT") if x in tested | others]
+        return next(iter(chosen + sorted(others - {"EVID", "MDV", "AMT", "RECORD_TIME"})), None)
 
     def constraints(self) -> dict[str, list]:
         """The variances that estimation leaves alone, and those that it keeps equal."""

@@ -26,13 +26,16 @@ MOST_ATTEMPTS = 2_000
 # An amount is held to the tolerance down to this share of its highest since the last event.
 _MEASURED_DOWN_TO, _OTHERS_DOWN_TO = 1e-4, 0.3
 # An amount that starts from nothing has no relative error, and is judged against the dose.
-_SHARE_OF_DOSE = 1e-7
+_SHARE_OF_DOSE, _TRACE = 1e-7, 1e-15
 # Hours. Equations that read the time may hold a short pulse, which a long step would pass over.
 _FIRST_STEP, _FIRST_STEP_IN_TIME = 0.5, 0.02
 
 
 class _Dose(NamedTuple):
-    """Its start and end are in hours from the start of the step."""
+    """Its start and end are in hours from the start of the step.
+
+    The amount `written` is before bioavailability, which is 0 where formulas give the dose.
+    """
 
     start: Array
     end: Array
@@ -40,6 +43,7 @@ class _Dose(NamedTuple):
     bolus: Array
     rate: Array
     compartment: Array | None
+    written: Array
 
 
 class _Progress(NamedTuple):
@@ -83,7 +87,8 @@ def advance(
 def _doses(step: Steps, parameters: Parameters) -> list[_Dose]:
     def dose(step: Steps, own: Parameters) -> _Dose:
         (start, arrives), given = doses.arrival(step, own), doses.available(step, own)
-        return _Dose(start, start + given.duration, arrives, *given[:2], step.compartment)
+        written = step.bolus + step.rate * jnp.minimum(step.duration, step.span)
+        return _Dose(start, start + given.duration, arrives, *given[:2], step.compartment, written)
 
     others = zip(step.overlapping, parameters.get("overlapping", ()), strict=True)
     return fusion_barrier([dose(step, parameters), *(dose(*pair) for pair in others)])
@@ -102,11 +107,11 @@ def _integrate(
     equations, began = kinetics.equations, parameters["time"]
     switches = [x - began for x in evaluate(equations.switches, parameters, {}, jnp)]
     instants = [*switches, *(instant for dose in given for instant in (dose.start, dose.end))]
-    sizes = [dose.bolus + dose.rate * jnp.minimum(dose.end - dose.start, span) for dose in given]
+    sizes = [dose.written for dose in given]
     sizes += [
         jnp.abs(y[kinetics.numbers.index(x)]) for x in {kinetics.numbers[0], kinetics.dosed[0]}
     ]
-    floor = fusion_barrier(lax.stop_gradient(_SHARE_OF_DOSE * sum(sizes) + 1e-30))
+    floor = fusion_barrier(lax.stop_gradient(_SHARE_OF_DOSE * sum(sizes) + _TRACE))
 
     def one_attempt(counted: tuple[Array, _Progress]) -> tuple[Array, _Progress]:
         count, (t, h, y, highest, waiting) = counted
@@ -132,7 +137,11 @@ def _integrate(
         ]
 
         def read(program: Any, hours: Array, amounts: Vector) -> Vector:
-            moving = {"time": began + hours, "midpoint": began + t + size / 2}
+            # A branch is chosen at the midpoint, and may have no value at the very instant of its
+            # switch, as ln(time since the dose) has none.
+            margin = jnp.minimum(TIE_HOURS / 8, size / 4)
+            inside = jnp.clip(hours, t + margin, t + size - margin)
+            moving = {"time": began + inside, "midpoint": began + t + size / 2}
             return evaluate(
                 program, parameters, moving | dict(zip(kinetics.numbers, amounts, strict=True)), jnp
             )
