@@ -35,7 +35,7 @@ AGEING_PER_HOUR = {"AGE": 1 / (24 * YEAR_DAYS), "PNA": 1 / 24, "PMA": 1 / 168}
 def with_sources(names: Iterable[str]) -> frozenset[str]:
     """These covariates, and those that they may be derived from."""
     needed = set(names)
-    needed |= {"SEX"} if "FEMALE" in needed else set()
+    needed |= {"SEX"} if needed & {"FEMALE", "FEMALE" + AS_WRITTEN} else set()
     needed |= _AGES if "PMA" in needed else set()
     needed |= {"AGE", "PNA"} if needed & {"AGE", "PNA"} else set()
     return frozenset(needed)
@@ -57,6 +57,8 @@ def read_covariates(sheet: Sheet, names: list[str]) -> Covariates:
     covariates |= as_written(sheet, names)
     if isinstance(sex := covariates.get("SEX"), pd.Categorical):
         covariates["FEMALE"] = _female(sheet, sex, covariates.get("FEMALE"))
+        if "FEMALE" + AS_WRITTEN in (sheet.account.needed or ()):
+            covariates["FEMALE" + AS_WRITTEN] = covariates["FEMALE"]
     elif sex is not None and "FEMALE" not in covariates:
         sheet.account.note(
             "SEX is a number, so FEMALE is not derived from it. To derive it, write M and F, or "

@@ -207,7 +207,7 @@ def _finished(draft: Draft, account: Account) -> tuple[Cohort, np.ndarray]:
         pd.DataFrame(events, copy=False),
         pd.DataFrame(covariates, index=pd.RangeIndex(len(rows.course)), copy=False),
     )
-    flag_warnings(cohort, rows)
+    flag_warnings(cohort, rows, account.output_column)
     starts = np.flatnonzero(run_starts(rows.course))
     if draft.weights is None:
         return cohort, np.diff(starts, append=len(rows.course))

@@ -77,8 +77,8 @@ def _oldest(draft: Draft) -> np.ndarray:
     return (ages + draft.fields["clock"][last]) * AGEING_PER_HOUR["AGE"]
 
 
-def flag_warnings(cohort: Cohort, rows: Rows) -> None:
-    """Flag what a pharmacometrician would want to look up in the chart."""
+def flag_warnings(cohort: Cohort, rows: Rows, column: str | None) -> None:
+    """Flag what a pharmacometrician would want to look up. `column` tells outputs apart."""
     events = {name: cohort.events[name].to_numpy() for name in cohort.events}
     levels = np.flatnonzero(events["evid"] == LEVEL)
     dose = last_doses(cohort)
@@ -87,7 +87,7 @@ def flag_warnings(cohort: Cohort, rows: Rows) -> None:
     levels, dose = levels[dose >= 0], dose[dose >= 0]
     _flag_doses(rows, events)
     # Only the first of several outputs is taken for the drug that was given.
-    kind = output_values(cohort, "DVID")
+    kind = output_values(cohort, column or "DVID")
     of_drug = kind[levels] == kind[levels].min(initial=np.inf)
     _flag_levels(rows, events, levels[of_drug], dose[of_drug])
     _flag_scale(rows, events, cohort, levels[of_drug], dose[of_drug])

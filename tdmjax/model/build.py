@@ -103,6 +103,9 @@ class _Reader:
             except InputError as error:
                 self.problems.append(f"[parameters] {name}: {error}")
         graph.allow_derived()
+        # A line past the limit of operations has no value at all.
+        for name in file.parameters:
+            self.scope.defined.setdefault(name, graph.number(1))
         rates, initial = (self._by_compartment(title) for title in ("equations", "initial"))
         if (formula := file.dosing.transit_rate) is not None:
             self.transit_rate = graph.scaled(

@@ -149,7 +149,7 @@ def account_for(models: Sequence[PopulationModel], *settings: CohortSettings) ->
     account = Account(needed=with_sources(names), wanted_units=_units(models))
     account.must_state = frozenset(name for model in models for name in model.scales)
     if several := next((model for model in models if model.output_column), None):
-        account.outputs = several.outputs
+        account.outputs, account.output_column = several.outputs, several.output_column
     if own := _with_own_units(models):
         account.drug_units, account.usual_level = own.drug_units, own.monitoring.level
         account.takes_own_units = own.follows_nonmem

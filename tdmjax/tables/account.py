@@ -171,7 +171,7 @@ class Account:
         all, and the units that a model wants. A fault in any other covariate stops nothing.
     drug_units, usual_level : given by the caller: a model's own units and the size of its levels.
     takes_own_units : given by the caller: whether a column that states no unit is in those.
-    outputs : given by the caller: the names of the quantities that DVID may tell apart, if it may.
+    outputs, output_column : given by the caller: a model's outputs, and what tells them apart.
     kept, keeps_indicators : given by the caller: the covariates of an event table to read besides
         the known ones, or None for all, and whether also to read any that holds only 0 and 1.
     indicators, unread : the columns read for that reason alone, and those that are not read.
@@ -195,6 +195,7 @@ class Account:
     usual_level: float | None = None
     takes_own_units: bool = False
     outputs: tuple[str, ...] | None = None
+    output_column: str | None = None
     kept: frozenset[str] | None = None
     keeps_indicators: bool = False
     indicators: set[str] | None = None
@@ -221,6 +222,7 @@ class Account:
             usual_level=self.usual_level,
             takes_own_units=self.takes_own_units,
             outputs=self.outputs,
+            output_column=self.output_column,
             kept=self.kept,
             indicators=self.indicators,
             totals=self.totals,

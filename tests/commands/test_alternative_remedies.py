@@ -96,7 +96,7 @@ def test_two_models_share_a_unit_and_one_converts_it():
 
     cohort = COHORT.assign(ALB=5)
     with pytest.raises(InputError, match="one unit in both files, and convert it in the formulas"):
-        forecast(cohort, model=models("ALB / 10", "g/L"))
+        forecast(cohort, model=models("ALB / 10", "umol/L"))
     result = tdmjax.study(cohort, **QUICK | {"model": models("(10 * ALB) / 10", "g/dL")})
     assert_allclose(result.forecasts["forecast"], [FORECAST] * 2)
 

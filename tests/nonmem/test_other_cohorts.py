@@ -90,6 +90,11 @@ def test_sex_in_words_needs_the_streams_numbers():
     assert_allclose(pred(cohort.replace(",M", ",1"), **records), TYPICAL[0])
 
 
+def test_a_streams_female_is_derived_from_sex_in_words():
+    records = {"INPUT": "ID TIME AMT DV FEMALE", "PK": "CL=5*FEMALE*EXP(ETA(1))\nV=50\nS1=V"}
+    assert_allclose(pred("ID,TIME,AMT,CONC,SEX\n1,0,1000,,F\n1,1,,16,F\n", **records), TYPICAL[0])
+
+
 def test_outputs_are_told_apart_by_any_comparison():
     error = "IPRED=A(2)/S2\nIF (FLAG.GT.2) IPRED=A(3)/S3\nY=IPRED*(1+EPS(1))"
     path = stream(**METABOLITE | {"INPUT": "ID TIME AMT DV FLAG", "ERROR": error})
