@@ -252,7 +252,7 @@ class _Translation:
             raise self.code.unusable("DV")
         if any(graph.reads(node, "epsilon") for node in everything):
             raise layout.record.error("an EPS reaches the kinetics. Use it only in $ERROR.")
-        writer = Writer(graph, layout.names, ())
+        writer = Writer(graph, layout.names)
         names = {name: writer.free_name(name) for name in carried}
         # A variable's last value has its plain name, by which a filter finds CL.
         hints = {

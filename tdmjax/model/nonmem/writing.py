@@ -42,9 +42,9 @@ class Writer:
     states : the name of each compartment, by its number.
     """
 
-    def __init__(self, graph: Graph, compartments: list[str], reserved: Iterable[str]) -> None:
+    def __init__(self, graph: Graph, compartments: list[str]) -> None:
         self._graph, self._texts = graph, dict[int, _Text]()
-        self._taken = {*keyword.kwlist, "concentration", "prediction", "outputs", *reserved}
+        self._taken = {*keyword.kwlist, "concentration", "prediction", "outputs"}
         self.states = {i: self.free_name(x or f"a{i}") for i, x in enumerate(compartments, 1)}
         self.lines: dict[str, str] = {}
 
