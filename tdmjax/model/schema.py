@@ -30,7 +30,7 @@ Positive = Annotated[Finite, Field(gt=0)]
 _SMALLEST_EIGENVALUE = 1e-10  # of the correlation matrix; below it the inverse is mostly rounding
 _PROBABILITY = "probability"
 # The lines that may stand for clearance and for the central volume in a model of equations.
-_ROLES = {"CL": ("CL", "VMAX", "VM"), "V": ("V", "VC", "V1", "V2")}
+ROLES = {"CL": ("CL", "VMAX", "VM"), "V": ("V", "VC", "V1", "V2")}
 Range = Annotated[list[Spread], Field(min_length=2, max_length=2)]
 
 
@@ -201,7 +201,7 @@ class ModelFile(_Table):
         if not self.equations:
             return {"CL": "CL", "V": "V"}
         lines = {name.upper(): name for name in sorted(self.parameters, reverse=True)}
-        found = {role: [lines[x] for x in names if x in lines] for role, names in _ROLES.items()}
+        found = {role: [lines[x] for x in names if x in lines] for role, names in ROLES.items()}
         return {names[0]: role for role, names in found.items() if names}
 
     @cached_property

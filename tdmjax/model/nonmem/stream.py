@@ -24,6 +24,7 @@ from tdmjax.model.nonmem.estimates import (
 from tdmjax.model.nonmem.records import Records, read_records
 from tdmjax.model.nonmem.residual import read_residual
 from tdmjax.model.nonmem.writing import Writer, as_toml
+from tdmjax.model.schema import ROLES
 from tdmjax.model.structure import DOSE_PARAMETER, PARAMETERS
 from tdmjax.model.system import states_reaching
 
@@ -254,13 +255,8 @@ class _Translation:
             raise layout.record.error("an EPS reaches the kinetics. Use it only in $ERROR.")
         writer = Writer(graph, layout.names)
         names = {name: writer.free_name(name) for name in carried}
-        # A variable's last value has its plain name, by which a filter finds CL.
-        hints = {
-            node: name if self.code.variables[name] == node else f"{name}_0"
-            for name, node in reversed(self.code.assigned)
-            if not re.fullmatch(r"(DADT|A_0)\(.*", name)
-        }
-        writer.write(results, lines | {names[x]: node for x, node in carried.items()}, hints, names)
+        lines |= {names[x]: node for x, node in carried.items()}
+        writer.write(results, lines, self._hints(), names)
         states, formula = writer.states, writer.formula
         dosing: dict[str, Any] = (
             {"default": states[layout.dosed], "central": states[layout.observed]}
@@ -291,6 +287,17 @@ class _Translation:
                 },
             }
         )
+
+    def _hints(self) -> dict[int, str]:
+        """A name for each value. Of several, that by which a filter finds CL or V comes first."""
+        graph, last = self.code.graph, self.code.variables
+        hints = {
+            node: name if last[name] == node else f"{name}_0"
+            for name, node in reversed(self.code.assigned)
+            if graph[node].operands and not re.fullmatch(r"(DADT|A_0)\(.*", name)
+        }
+        roles = [x for names in ROLES.values() for x in names if x in last and self.rates]
+        return hints | {last[name]: name for name in reversed(roles)}
 
     def _thetas(self, results: list[int]) -> Iterator[tuple[str, dict[str, Any]]]:
         graph, estimates = self.code.graph, self.estimates

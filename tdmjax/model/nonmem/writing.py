@@ -73,12 +73,12 @@ class Writer:
             self._texts[node] = own = self._formula(node, carried)
             names = [name for name, line in lines.items() if line == node]
             is_worth_a_line = node in hints or uses[node] > 1 or len(own.text) > _LONGEST
-            if not names and graph[node].operands and is_worth_a_line:
+            is_named_theta = graph[node].operation == "theta" and node in hints
+            if not names and ((graph[node].operands and is_worth_a_line) or is_named_theta):
                 names = [self.free_name(hints.get(node, "x"))]
             self.lines |= dict.fromkeys(names, own.text)
-            if names and (
-                graph[node].operands or (names == ["V"] and graph.constant(node) is None)
-            ):
+            is_volume = names == ["V"] and graph.constant(node) is None
+            if names and (graph[node].operands or is_volume or is_named_theta):
                 self.lines |= dict.fromkeys(names[1:], names[0])
                 self._texts[node] = _Text(names[0])
 
