@@ -62,8 +62,9 @@ def cached(name: str, signature: Any, device: Any, build: Callable[[], Any]) -> 
             code, inputs, outputs = pickle.loads(stored[32:])
             return deserialize_and_load(code, inputs, outputs, device.client, [device])
     program = build()
-    content = pickle.dumps(serialize(program))
-    with suppress(InputError):
+    # A user's own function may have no name to be pickled by, and its program is then not kept.
+    with suppress(InputError, pickle.PicklingError, AttributeError):
+        content = pickle.dumps(serialize(program))
         write_file(path, hashlib.sha256(content).digest() + content)
     return program
 
